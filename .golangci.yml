@@ -1,0 +1,17 @@
+version: "2"
+run:
+  timeout: 10m
+  allow-parallel-runners: true
+linters:
+  default: standard
+  enable: [copyloopvar, errorlint, misspell, nolintlint, revive, unconvert]
+  settings:
+    misspell:
+      locale: ""
+  exclusions:
+    presets: [std-error-handling]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
