@@ -1,0 +1,61 @@
+package pg
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The classes of failure, for errors.Is. Every error from a Group has one.
+var (
+	// ErrInvalid is a call with bad arguments, refused before it touched anything.
+	ErrInvalid = errors.New("invalid call")
+	// ErrUnsupported is a sound call that this backend cannot do, refused before it touched anything.
+	ErrUnsupported = errors.New("unsupported")
+	// ErrMismatch means that the ranks made different calls.
+	ErrMismatch = errors.New("ranks disagree")
+	// ErrPeerLost means that a rank died, left or was cut off.
+	ErrPeerLost = errors.New("peer lost")
+	// ErrTimeout means that a deadline passed while a rank was absent.
+	ErrTimeout = errors.New("timeout")
+	// ErrAborted means that a rank gave up, or that the group is closed.
+	ErrAborted = errors.New("aborted")
+)
+
+// An Error is a failed or refused call.
+type Error struct {
+	Class  error  // one of the Err variables
+	Op     string // the call that failed on this rank; the Group fills it in
+	Ranks  []int  // the ranks at fault, where known
+	Reason string // what happened, naming those ranks
+	Cause  error  // the error behind it, on the rank where it arose; may be nil
+}
+
+func (e *Error) Error() string {
+	if e.Op == "" {
+		return fmt.Sprintf("pg: %v: %s", e.Class, e.Reason)
+	}
+	return fmt.Sprintf("pg: %s: %v: %s", e.Op, e.Class, e.Reason)
+}
+
+// Unwrap returns the class and the cause.
+func (e *Error) Unwrap() []error {
+	if e.Cause == nil {
+		return []error{e.Class}
+	}
+	return []error{e.Class, e.Cause}
+}
+
+// during returns a copy that names the call, since one failure reaches many calls.
+func (e *Error) during(op string) *Error {
+	named := *e
+	named.Op = op
+	return &named
+}
+
+func invalidf(format string, args ...any) *Error {
+	return &Error{Class: ErrInvalid, Reason: fmt.Sprintf(format, args...)}
+}
+
+func unsupportedf(format string, args ...any) *Error {
+	return &Error{Class: ErrUnsupported, Reason: fmt.Sprintf(format, args...)}
+}

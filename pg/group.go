@@ -1,0 +1,113 @@
+package pg
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/lockstep-go/lockstep/pg/store"
+)
+
+// A Group is one rank's handle on a set of ranks. It is safe for concurrent use, but collectives take their place
+// in the order in which they are called, and that order must be the same on all ranks.
+type Group struct {
+	core *core
+	// A Turn's Group shares the core and has these of its own.
+	lane  *lane
+	label string
+	blank Signature
+	sent  *atomic.Int64
+}
+
+// core is what a Group shares with the Groups of its turns.
+type core struct {
+	config   Config
+	backends []Backend // the host's first, the device's last
+	log      *zap.Logger
+	timeout  atomic.Int64
+
+	// Only the call whose turn it is touches these.
+	call        Call
+	lastChecked string // this rank's key from the last comparison through the store
+
+	history  history
+	checking atomic.Pointer[[]string] // the keys of a comparison that is under way
+	running  atomic.Pointer[Backend]
+	blocked  atomic.Int64 // calls that wait for their turn
+	calls    gate
+
+	life     context.Context // ends when the group fails or closes
+	end      context.CancelFunc
+	failure  atomic.Pointer[Error]
+	failing  sync.Mutex // keeps a backend's Abort before its Close
+	retimed  chan struct{}
+	watchdog sync.WaitGroup
+	closing  sync.Once
+	closeErr error
+}
+
+func newGroup(c Config, backends []Backend) *Group {
+	k := &core{config: c, backends: backends, retimed: make(chan struct{}, 1)}
+	k.log = c.Logger.With(zap.String("group", c.Name), zap.Int("rank", c.Rank))
+	k.timeout.Store(int64(c.Timeout))
+	k.history.origin = time.Now()
+	k.life, k.end = context.WithCancel(context.Background())
+	k.watchdog.Go(k.watch)
+	if c.Debug >= DebugInfo {
+		k.log.Info("joined", zap.Int("size", c.Size), zap.String("backend", c.backendName()), zap.Duration("timeout", c.Timeout))
+	}
+	return &Group{core: k, lane: new(lane), blank: blankSignature(""), sent: new(atomic.Int64)}
+}
+
+// Rank returns this rank's number, from 0.
+func (g *Group) Rank() int { return g.core.config.Rank }
+
+// Size returns the number of ranks.
+func (g *Group) Size() int { return g.core.config.Size }
+
+// LocalRank returns this rank's index among the job's ranks on its host.
+func (g *Group) LocalRank() int { return g.core.config.LocalRank }
+
+// Name returns the group's name.
+func (g *Group) Name() string { return g.core.config.Name }
+
+// BackendName returns a name such as "shm", or "shm+nccl" with a device backend.
+func (g *Group) BackendName() string { return g.core.config.backendName() }
+
+// Backends returns the backend and then the device backend, if any, so that a backend's package can find its own.
+func (g *Group) Backends() []Backend { return slices.Clone(g.core.backends) }
+
+// Store returns a part of the group's store that is free for the caller's keys.
+func (g *Group) Store() store.Store { return store.WithPrefix(g.core.config.Store, "user") }
+
+// Debug returns the group's debug level.
+func (g *Group) Debug() DebugLevel { return g.core.config.Debug }
+
+// Timeout returns how long a call may take.
+func (g *Group) Timeout() time.Duration { return time.Duration(g.core.timeout.Load()) }
+
+// SetTimeout changes this rank's timeout, also for a collective that is running.
+func (g *Group) SetTimeout(d time.Duration) error {
+	if d <= 0 {
+		return invalidf("the timeout must be positive, not %v", d)
+	}
+	g.core.timeout.Store(int64(d))
+	select {
+	case g.core.retimed <- struct{}{}:
+	default:
+	}
+	return nil
+}
+
+// Alive returns the ranks, this one included, that have given a sign of life lately. It is local and does not wait.
+func (g *Group) Alive() ([]int, error) {
+	monitor, ok := g.core.backends[0].(Monitor)
+	if !ok {
+		return nil, unsupportedf("the %s backend has no heartbeats", g.core.config.Backend.Name())
+	}
+	return monitor.Alive(), nil
+}

@@ -1,0 +1,85 @@
+package pg
+
+import (
+	"fmt"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/lockstep-go/lockstep/internal/ranks"
+)
+
+const warnAfter = 30 * time.Second
+
+// progress is what the watchdog sees of a group. While it stays the same and is not idle, the group is stuck.
+type progress struct {
+	seq              uint64
+	running, blocked bool
+}
+
+// watch enforces the timeout on collectives from outside, so that a call needs no timer of its own.
+func (k *core) watch() {
+	var (
+		last   progress
+		stuck  time.Duration
+		warned bool
+	)
+	for {
+		timeout := time.Duration(k.timeout.Load())
+		slept, alive := k.pause(min(max(timeout/20, time.Millisecond), 250*time.Millisecond))
+		if !alive {
+			return
+		}
+		signature, running := k.history.latestCall()
+		now := progress{seq: signature.Seq(), running: running, blocked: !running && k.blocked.Load() > 0}
+		if now != last || !now.running && !now.blocked {
+			last, stuck, warned = now, 0, false
+			continue
+		}
+		// Time during which this process was itself suspended is no fault of the others.
+		stuck += min(slept, time.Second)
+		switch timeout = time.Duration(k.timeout.Load()); {
+		case stuck >= timeout && running:
+			k.fail(k.timedOut(k.laggards(), timeout.String()))
+		case stuck >= timeout:
+			reason := fmt.Sprintf("rank %d held a turn for %v without using or releasing it; "+
+				"a hook must communicate through the group that it is given", k.config.Rank, timeout)
+			k.fail(&Error{Class: ErrTimeout, Ranks: []int{k.config.Rank}, Reason: reason})
+		case running && !warned && stuck >= min(warnAfter, timeout/2):
+			warned = true
+			k.warn(&signature, stuck, timeout)
+		}
+	}
+}
+
+func (k *core) pause(d time.Duration) (slept time.Duration, alive bool) {
+	start := time.Now()
+	select {
+	case <-k.life.Done():
+		return 0, false
+	case <-k.retimed:
+	case <-time.After(d):
+	}
+	return time.Since(start), true
+}
+
+func (k *core) warn(call *Signature, waited, timeout time.Duration) {
+	fields := []zap.Field{zap.Stringer("call", call), zap.Duration("waited", waited), zap.Duration("timeout", timeout)}
+	if missing := k.laggards(); len(missing) > 0 {
+		fields = append(fields, zap.String("missing", ranks.Name(missing)))
+	}
+	k.log.Warn("still waiting for other ranks", fields...)
+}
+
+// laggards returns the ranks that hold up the current call, if anything can tell.
+func (k *core) laggards() []int {
+	if keys := k.checking.Load(); keys != nil {
+		return unset(k.life, k.config.Store, *keys)
+	}
+	if backend := k.running.Load(); backend != nil {
+		if monitor, ok := (*backend).(Monitor); ok {
+			return monitor.Laggards()
+		}
+	}
+	return nil
+}
