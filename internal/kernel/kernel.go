@@ -7,6 +7,8 @@
 // Callers validate users' input: mismatched lengths or an undefined reduction are bugs, and panic.
 package kernel
 
+//go:generate go run -C asmgen . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel
+
 import (
 	"math"
 	"unsafe"
@@ -66,6 +68,13 @@ func view[To, From float | integer](s []From) []To {
 }
 
 func is32[T float]() bool { return unsafe.Sizeof(T(0)) == 4 }
+
+func typeOf[T float]() Type {
+	if is32[T]() {
+		return Float32
+	}
+	return Float64
+}
 
 // canonical replaces any NaN by the one with all bits set. Processors disagree on the sign and payload of the NaNs
 // they make, and compilers on which operand's payload survives.

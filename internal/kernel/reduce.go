@@ -36,7 +36,9 @@ func Reduce(t Type, op Op, dsts, srcs [][]byte, factors []float64) {
 		t = Float64
 	}
 	r := reduction{op: op, dsts: dsts, srcs: srcs, factors: factors}
-	r.portable(t, 0, size)
+	if !r.accelerated(t) {
+		r.portable(t)
+	}
 }
 
 func defined(t Type, op Op) bool {
@@ -70,9 +72,9 @@ type reduction struct {
 // cache, so memory is still passed once, and a destination is written only after every source has been read.
 const blockBytes = 512
 
-// portable reduces the bytes from start to end.
-func (r *reduction) portable(t Type, start, end int) {
-	for lo := start; lo < end; lo += blockBytes {
+func (r *reduction) portable(t Type) {
+	end := len(r.srcs[0])
+	for lo := 0; lo < end; lo += blockBytes {
 		hi := min(lo+blockBytes, end)
 		switch t {
 		case Float32:

@@ -3,6 +3,12 @@ package kernel
 // Scale sets dst to src*factor. They have one length, and may be the same slice.
 func Scale[T float32 | float64](dst, src []T, factor T) {
 	sameLength(len(dst), len(src))
+	if !acceleratedFold(typeOf[T](), typeOf[T](), view[byte](dst), view[byte](src), nil, float64(factor)) {
+		portableScale(dst, src, factor)
+	}
+}
+
+func portableScale[T float](dst, src []T, factor T) {
 	for i, x := range src {
 		dst[i] = canonical(x * factor)
 	}
@@ -11,6 +17,12 @@ func Scale[T float32 | float64](dst, src []T, factor T) {
 // Add adds src to dst. They have one length.
 func Add[T float32 | float64](dst, src []T) {
 	sameLength(len(dst), len(src))
+	if !acceleratedFold(typeOf[T](), typeOf[T](), view[byte](dst), view[byte](dst), view[byte](src), 1) {
+		portableAdd(dst, src)
+	}
+}
+
+func portableAdd[T float](dst, src []T) {
 	for i, x := range src {
 		dst[i] = canonical(dst[i] + x)
 	}
@@ -18,6 +30,11 @@ func Add[T float32 | float64](dst, src []T) {
 
 // AllFinite reports whether s holds no NaN and no infinity.
 func AllFinite[T float32 | float64](s []T) bool {
+	done, finite := acceleratedFinite(s)
+	return finite && portableFinite(s[done:])
+}
+
+func portableFinite[T float](s []T) bool {
 	for _, x := range s {
 		if x-x != 0 {
 			return false

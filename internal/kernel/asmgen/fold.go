@@ -1,0 +1,311 @@
+package main
+
+import (
+	"fmt"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	. "github.com/mmcloughlin/avo/reg"
+)
+
+// Y0 to Y7 are the accumulators.
+var (
+	scratch = []VecPhysical{Y8, Y9}
+	factor  = Y10
+	scale   = Y11
+	ones    = Y12 // 1 in each lane
+	bias    = Y13 // 0x7fff
+	topHalf = Y14 // 0xffff0000
+)
+
+const sliceHeaderBytes = 24
+
+// format moves elements between memory and vectors of the accumulator's precision. Its functions take one vector or
+// two, and with scalar set move only the first lane of one.
+type format struct {
+	size  int
+	load  func(from Mem, to []VecPhysical, scalar bool)
+	pack  func(v []VecPhysical) // prepares for any number of stores
+	store func(from []VecPhysical, to Mem, scalar bool)
+}
+
+func wide(p precision) format {
+	moveScalar := VMOVSS
+	if p.size == 8 {
+		moveScalar = VMOVSD
+	}
+	return format{
+		size: p.size,
+		load: func(from Mem, to []VecPhysical, scalar bool) {
+			for i, v := range to {
+				if scalar {
+					moveScalar(from, v.AsX())
+				} else {
+					VMOVUPS(from.Offset(i*vectorBytes), v)
+				}
+			}
+		},
+		pack: func([]VecPhysical) {},
+		store: func(from []VecPhysical, to Mem, scalar bool) {
+			for i, v := range from {
+				if scalar {
+					moveScalar(v.AsX(), to)
+				} else {
+					VMOVUPS(v, to.Offset(i*vectorBytes))
+				}
+			}
+		},
+	}
+}
+
+// narrow is a 16-bit format, given its conversions of eight elements.
+func narrow(widen func(from Op, to VecPhysical), round func(VecPhysical)) format {
+	return format{
+		size: 2,
+		load: func(from Mem, to []VecPhysical, scalar bool) {
+			for i, v := range to {
+				if scalar {
+					VPBROADCASTW(from, v.AsX())
+					widen(v.AsX(), v)
+				} else {
+					widen(from.Offset(i*vectorBytes/2), v)
+				}
+			}
+		},
+		pack: func(vs []VecPhysical) {
+			for _, v := range vs {
+				round(v)
+			}
+		},
+		store: func(from []VecPhysical, to Mem, scalar bool) {
+			for i, v := range from {
+				if scalar {
+					VPEXTRW(U8(0), v.AsX(), to)
+				} else {
+					VMOVDQU(v.AsX(), to.Offset(i*vectorBytes/2))
+				}
+			}
+		},
+	}
+}
+
+func float16() format {
+	return narrow(
+		func(from Op, to VecPhysical) { VCVTPH2PS(from, to) },
+		func(v VecPhysical) { VCVTPS2PH(U8(0), v, v.AsX()) },
+	)
+}
+
+// roundBFloat16 leaves the nearest bfloat16 in the top half of each lane, and all ones for a NaN.
+func roundBFloat16(v VecPhysical) {
+	odd, nan := scratch[0], scratch[1]
+	VCMPPS(unordered, v, v, nan)
+	VPSRLD(U8(16), v, odd)
+	VPAND(ones, odd, odd)
+	VPADDD(bias, v, v)
+	VPADDD(odd, v, v)
+	VPOR(nan, v, v)
+}
+
+func bfloat16() format {
+	return narrow(
+		func(from Op, to VecPhysical) {
+			VPMOVZXWD(from, to)
+			VPSLLD(U8(16), to, to)
+		},
+		func(v VecPhysical) {
+			roundBFloat16(v)
+			VPSRLD(U8(16), v, v)
+			VEXTRACTI128(U8(1), v, scratch[0].AsX())
+			VPACKUSDW(scratch[0].AsX(), v.AsX(), v.AsX())
+		},
+	)
+}
+
+// interleavedBFloat16 puts the even elements in the first of two vectors and the odd ones in the second, which needs
+// no shuffle. It must be the format of both the sources and the destinations.
+func interleavedBFloat16() format {
+	plain := bfloat16()
+	return format{
+		size: 2,
+		load: func(from Mem, to []VecPhysical, scalar bool) {
+			if len(to) == 1 {
+				plain.load(from, to, scalar)
+				return
+			}
+			VMOVDQU(from, to[1])
+			VPSLLD(U8(16), to[1], to[0])
+			VPAND(topHalf, to[1], to[1])
+		},
+		pack: func(v []VecPhysical) {
+			if len(v) == 1 {
+				plain.pack(v)
+				return
+			}
+			roundBFloat16(v[0])
+			roundBFloat16(v[1])
+			VPSRLD(U8(16), v[0], v[0])
+			VPBLENDW(U8(0xaa), v[1], v[0], v[0])
+		},
+		store: func(from []VecPhysical, to Mem, scalar bool) {
+			if len(from) == 1 {
+				plain.store(from, to, scalar)
+				return
+			}
+			VMOVDQU(from[0], to)
+		},
+	}
+}
+
+func folds() {
+	for _, f := range []fold{
+		{name: "Float32", p: single, in: wide(single), out: wide(single)},
+		{name: "Float64", p: double, in: wide(double), out: wide(double)},
+		{name: "Float16", p: single, in: float16(), out: float16()},
+		{name: "BFloat16", p: single, in: interleavedBFloat16(), out: interleavedBFloat16(), bfloat: true},
+		{name: "ToFloat16", p: single, in: wide(single), out: float16()},
+		{name: "ToBFloat16", p: single, in: wide(single), out: bfloat16(), bfloat: true},
+		{name: "FromFloat16", p: single, in: float16(), out: wide(single)},
+		{name: "FromBFloat16", p: single, in: bfloat16(), out: wide(single)},
+	} {
+		f.generate()
+	}
+}
+
+// fold is a kernel that sums any number of sources in registers, and stores to any number of destinations.
+type fold struct {
+	name    string
+	p       precision
+	in, out format
+	bfloat  bool // out rounds to bfloat16, which needs the constants and deals with NaN itself
+
+	dsts, dstsEnd, srcs, srcsEnd, factors, finish, index Register
+}
+
+func (f *fold) generate() {
+	function("fold"+f.name,
+		"func(dsts, srcs [][]byte, factors *float64, finish int, scale float64, start, end int)",
+		"sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.")
+	f.dsts, f.dstsEnd = sliceBounds("dsts")
+	f.srcs, f.srcsEnd = sliceBounds("srcs")
+	f.factors, f.finish, f.index = argument("factors"), argument("finish"), argument("start")
+	end := argument("end")
+	scaleArgument, err := Param("scale").Resolve()
+	if err != nil {
+		panic(err)
+	}
+	f.broadcast(scaleArgument.Addr, scale)
+	if f.bfloat {
+		VPCMPEQD(topHalf, topHalf, topHalf)
+		VPSRLD(U8(31), topHalf, ones)
+		VPSRLD(U8(17), topHalf, bias)
+		VPSLLD(U8(16), topHalf, topHalf)
+	}
+	loop("blocks", f.index, end, 8*f.p.lanes(), func() { f.body("blocks", vectors[:8], false) })
+	loop("vectors", f.index, end, f.p.lanes(), func() { f.body("vectors", vectors[:1], false) })
+	loop("scalars", f.index, end, 1, func() { f.body("scalars", vectors[:1], true) })
+	finish()
+}
+
+func sliceBounds(name string) (first, end Register) {
+	first, end = Load(Param(name).Base(), GP64()), Load(Param(name).Len(), GP64())
+	IMUL3Q(U8(sliceHeaderBytes), end, end)
+	ADDQ(first, end)
+	return first, end
+}
+
+// broadcast fills a vector with a float64, rounded to the accumulator's precision.
+func (f *fold) broadcast(from Mem, to VecPhysical) {
+	VBROADCASTSD(from, to)
+	if f.p.size == 4 {
+		VCVTPD2PSX(to.AsX(), to.AsX())
+		VBROADCASTSS(to.AsX(), to)
+	}
+}
+
+// pairs visits the accumulators two at a time, with their address in the slice whose header is at cursor.
+func (f *fold) pairs(cursor Register, size int, acc []VecPhysical, visit func(Mem, []VecPhysical)) {
+	data := GP64()
+	MOVQ(Mem{Base: cursor}, data)
+	LEAQ(Mem{Base: data, Index: f.index, Scale: uint8(size)}, data)
+	for i := 0; i < len(acc); i += 2 {
+		visit(Mem{Base: data, Disp: i * f.p.lanes() * size}, acc[i:min(i+2, len(acc))])
+	}
+}
+
+func (f *fold) body(name string, acc []VecPhysical, scalar bool) {
+	label := func(part string) string { return fmt.Sprintf("%s_%s", name, part) }
+	TESTQ(f.factors, f.factors)
+	JNZ(LabelRef(label("weighted")))
+	f.accumulate(label("plain"), acc, scalar, false)
+	JMP(LabelRef(label("finish")))
+	Label(label("weighted"))
+	f.accumulate(label("weighted"), acc, scalar, true)
+
+	Label(label("finish"))
+	CMPQ(f.finish, U8(1))
+	JL(LabelRef(label("pack")))
+	JE(LabelRef(label("multiply")))
+	for _, v := range acc {
+		f.p.div(scale, v, v)
+	}
+	JMP(LabelRef(label("pack")))
+	Label(label("multiply"))
+	for _, v := range acc {
+		f.p.mul(scale, v, v)
+	}
+
+	Label(label("pack"))
+	if !f.bfloat {
+		for _, v := range acc {
+			f.p.canonical(v, scratch[0])
+		}
+	}
+	for i := 0; i < len(acc); i += 2 {
+		f.out.pack(acc[i:min(i+2, len(acc))])
+	}
+	cursor := GP64()
+	MOVQ(f.dsts, cursor)
+	Label(label("store"))
+	f.pairs(cursor, f.out.size, acc, func(to Mem, pair []VecPhysical) { f.out.store(pair, to, scalar) })
+	ADDQ(U8(sliceHeaderBytes), cursor)
+	CMPQ(cursor, f.dstsEnd)
+	JNE(LabelRef(label("store")))
+}
+
+func (f *fold) accumulate(name string, acc []VecPhysical, scalar, weighted bool) {
+	cursor, nextFactor := GP64(), GP64()
+	MOVQ(f.srcs, cursor)
+	if weighted {
+		MOVQ(f.factors, nextFactor)
+	}
+	source := func(first bool) {
+		if weighted {
+			f.broadcast(Mem{Base: nextFactor}, factor)
+			ADDQ(U8(8), nextFactor)
+		}
+		f.pairs(cursor, f.in.size, acc, func(from Mem, pair []VecPhysical) {
+			terms := scratch[:len(pair)]
+			if first {
+				terms = pair
+			}
+			f.in.load(from, terms, scalar)
+			for i, term := range terms {
+				if weighted {
+					f.p.mul(factor, term, term)
+				}
+				if !first {
+					f.p.add(term, pair[i], pair[i])
+				}
+			}
+		})
+		ADDQ(U8(sliceHeaderBytes), cursor)
+		CMPQ(cursor, f.srcsEnd)
+	}
+	source(true)
+	JE(LabelRef(name + "_summed"))
+	Label(name + "_source")
+	source(false)
+	JNE(LabelRef(name + "_source"))
+	Label(name + "_summed")
+}

@@ -1,0 +1,133 @@
+package main
+
+import (
+	"strings"
+
+	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	. "github.com/mmcloughlin/avo/reg"
+)
+
+// update is what the solvers' kernels share. They follow the portable code operation for operation.
+type update struct {
+	precision
+	index, n      Register
+	weights, grad Mem
+	decays        Register
+	c             []VecPhysical // the coefficients, which start with GradScale and WeightDecay
+}
+
+var weight, gradient, average, temporary, magnitude = Y11, Y12, Y13, Y14, Y15
+
+// beginUpdate starts a function. In its arguments, T stands for the element type.
+func beginUpdate(p precision, name, arguments string, coefficients int) update {
+	function(name+p.name,
+		strings.ReplaceAll("func(coefficients, weights, grad *T, "+arguments+", decays bool, n int)", "T", "float"+p.name),
+		"updates n elements, a multiple of 16.")
+	u := update{precision: p, index: zeroIndex(), n: argument("n"), decays: argument("decays")}
+	u.weights, u.grad = u.array("weights"), u.array("grad")
+	from := argument("coefficients")
+	u.c = vectors[:coefficients]
+	for i, v := range u.c {
+		p.broadcast(Mem{Base: from, Disp: i * p.size}, v)
+	}
+	VPCMPEQD(magnitude, magnitude, magnitude)
+	if p.size == 4 {
+		VPSRLD(U8(1), magnitude, magnitude)
+	} else {
+		VPSRLQ(U8(1), magnitude, magnitude)
+	}
+	return u
+}
+
+func (u update) array(name string) Mem { return u.element(argument(name), u.index) }
+
+func (u update) constant(name string, to VecPhysical) VecPhysical {
+	from, err := Param(name).Resolve()
+	if err != nil {
+		panic(err)
+	}
+	u.broadcast(from.Addr, to)
+	return to
+}
+
+// each loads the weights and the gradient, zeroes the latter in memory, and after body stores the weights.
+func (u update) each(body func()) {
+	loop("vectors", u.index, u.n, u.lanes(), func() {
+		VMOVUPS(u.weights, weight)
+		u.mul(u.grad, u.c[0], gradient)
+		VXORPS(temporary, temporary, temporary)
+		VMOVUPS(temporary, u.grad)
+		TESTQ(u.decays, u.decays)
+		JZ(LabelRef("decayed"))
+		u.mul(u.c[1], weight, temporary)
+		u.add(temporary, gradient, gradient)
+		Label("decayed")
+		body()
+		u.canonical(weight, temporary)
+		VMOVUPS(weight, u.weights)
+	})
+	finish()
+}
+
+// storeAverage flushes the lanes of x that are below floor to zero, and stores it.
+func (u update) storeAverage(x, floor VecPhysical, to Mem) {
+	VANDPS(magnitude, x, temporary)
+	u.compare(less, floor, temporary, temporary)
+	VANDNPS(x, temporary, x)
+	u.canonical(x, temporary)
+	VMOVUPS(x, to)
+}
+
+func sgd(p precision) {
+	u := beginUpdate(p, "sgd", "velocity *T, floor T, nesterov bool", 4)
+	momentum, learnRate := u.c[2], u.c[3]
+	floor, velocity, nesterov := u.constant("floor", Y4), u.array("velocity"), argument("nesterov")
+	u.each(func() {
+		TESTQ(velocity.Base, velocity.Base)
+		JZ(LabelRef("descend"))
+		u.mul(velocity, momentum, average)
+		u.add(gradient, average, average)
+		u.storeAverage(average, floor, velocity)
+		TESTQ(nesterov, nesterov)
+		JNZ(LabelRef("nesterov"))
+		VMOVAPS(average, gradient)
+		JMP(LabelRef("descend"))
+		Label("nesterov")
+		u.mul(momentum, average, average)
+		u.add(average, gradient, gradient)
+		Label("descend")
+		u.mul(learnRate, gradient, gradient)
+		u.sub(gradient, weight, weight)
+	})
+}
+
+func adam(p precision) {
+	u := beginUpdate(p, "adam", "mean, square *T, meanFloor, squareFloor T", 9)
+	weightScale, meanRate, beta2, squareRate := u.c[2], u.c[3], u.c[4], u.c[5]
+	rootScale, epsilon, stepSize := u.c[6], u.c[7], u.c[8]
+	meanFloor, squareFloor := u.constant("meanFloor", Y9), u.constant("squareFloor", Y10)
+	mean, square := u.array("mean"), u.array("square")
+	u.each(func() {
+		VMOVUPS(mean, average)
+		u.sub(average, gradient, temporary)
+		u.mul(meanRate, temporary, temporary)
+		u.add(temporary, average, average)
+		u.storeAverage(average, meanFloor, mean)
+
+		v := gradient
+		u.mul(squareRate, gradient, temporary)
+		u.mul(temporary, gradient, v)
+		u.mul(square, beta2, temporary)
+		u.add(temporary, v, v)
+		u.storeAverage(v, squareFloor, square)
+
+		u.sqrt(v, v)
+		u.mul(rootScale, v, v)
+		u.add(epsilon, v, v)
+		u.mul(stepSize, average, average)
+		u.div(v, average, average)
+		u.mul(weightScale, weight, weight)
+		u.sub(average, weight, weight)
+	})
+}

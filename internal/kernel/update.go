@@ -1,0 +1,119 @@
+package kernel
+
+import "math"
+
+// SGD holds the coefficients of one step of stochastic gradient descent. The assembly reads the fields by position.
+type SGD[T float32 | float64] struct {
+	GradScale   T // multiplies the gradient first
+	WeightDecay T // times the weight, is added to the gradient
+	Momentum    T
+	LearnRate   T
+	Nesterov    bool
+}
+
+// Adam holds the coefficients of one step of Adam. The assembly reads the fields by position.
+type Adam[T float32 | float64] struct {
+	GradScale   T // multiplies the gradient first
+	WeightDecay T // times the weight, is added to the gradient
+	WeightScale T // multiplies the weight: AdamW's decay
+	MeanRate    T // 1 - beta1
+	Beta2       T
+	SquareRate  T // 1 - beta2
+	RootScale   T // 1 / sqrt(1 - beta2^step)
+	Epsilon     T
+	StepSize    T // learning rate / (1 - beta1^step)
+}
+
+// floors returns the magnitudes below which running averages become zero. Where the gradient stays zero they would
+// otherwise decay into denormals and stick there, since rounding undoes the decay, and some processors are a hundred
+// times slower on those. The floor for means leaves room for the product with a learning rate to stay normal.
+func floors[T float]() (mean, square T) {
+	if is32[T]() {
+		return 0x1p-100, 0x1p-126
+	}
+	return T(math.Float64frombits((1023 - 996) << 52)), T(math.Float64frombits(1 << 52))
+}
+
+func flush[T float](x, floor T) T {
+	if math.Abs(float64(x)) < float64(floor) {
+		return 0
+	}
+	return canonical(x)
+}
+
+// Step updates weights and velocity and zeroes grad, in one pass. All have one length, but without momentum velocity
+// is nil.
+func (c *SGD[T]) Step(weights, grad, velocity []T) {
+	sameLength(len(weights), len(grad))
+	if velocity != nil {
+		sameLength(len(weights), len(velocity))
+	}
+	c.portable(weights, grad, velocity, c.accelerated(weights, grad, velocity))
+}
+
+// Here and below, a conversion around each product forbids a fused multiply-add.
+func (c *SGD[T]) portable(weights, grad, velocity []T, start int) {
+	floor, _ := floors[T]()
+	for i := start; i < len(weights); i++ {
+		w, g := weights[i], T(grad[i]*c.GradScale)
+		grad[i] = 0
+		if c.WeightDecay != 0 {
+			g += T(w * c.WeightDecay)
+		}
+		if velocity != nil {
+			v := flush(T(velocity[i]*c.Momentum)+g, floor)
+			velocity[i] = v
+			if c.Nesterov {
+				g += T(v * c.Momentum)
+			} else {
+				g = v
+			}
+		}
+		weights[i] = canonical(w - T(g*c.LearnRate))
+	}
+}
+
+// Step updates weights and the running averages of the gradient and of its square, and zeroes grad, in one pass. All
+// have one length.
+func (c *Adam[T]) Step(weights, grad, mean, square []T) {
+	sameLength(len(weights), len(grad))
+	sameLength(len(weights), len(mean))
+	sameLength(len(weights), len(square))
+	c.portable(weights, grad, mean, square, c.accelerated(weights, grad, mean, square))
+}
+
+func (c *Adam[T]) portable(weights, grad, mean, square []T, start int) {
+	meanFloor, squareFloor := floors[T]()
+	for i := start; i < len(weights); i++ {
+		w, g := weights[i], T(grad[i]*c.GradScale)
+		grad[i] = 0
+		if c.WeightDecay != 0 {
+			g += T(w * c.WeightDecay)
+		}
+		m := flush(mean[i]+T((g-mean[i])*c.MeanRate), meanFloor)
+		v := flush(T(square[i]*c.Beta2)+T(g*c.SquareRate*g), squareFloor)
+		mean[i], square[i] = m, v
+		denominator := T(T(math.Sqrt(float64(v)))*c.RootScale) + c.Epsilon
+		weights[i] = canonical(T(w*c.WeightScale) - m*c.StepSize/denominator)
+	}
+}
+
+// squareLanes is the number of partial sums in SumSquares. It fixes the order of additions on every machine.
+const squareLanes = 16
+
+// SumSquares returns the sum of the squares of s, accumulated in float64.
+func SumSquares[T float32 | float64](s []T) float64 {
+	var lanes [squareLanes]float64
+	return finishSquares(&lanes, s[acceleratedSquares(&lanes, s):])
+}
+
+func finishSquares[T float](lanes *[squareLanes]float64, rest []T) float64 {
+	for i, x := range rest {
+		lanes[i%squareLanes] += float64(float64(x) * float64(x))
+	}
+	var sum float64
+	for _, lane := range lanes {
+		sum += lane
+	}
+	return canonical(sum)
+}
