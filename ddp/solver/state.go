@@ -1,0 +1,168 @@
+package solver
+
+import (
+	"fmt"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// Stateful is a solver whose state can be read and restored.
+type Stateful interface {
+	gorgonia.Solver
+
+	// State lends the solver's own memory for the given parameters: read the arrays to save the state, and write to
+	// them to restore it. They stay valid as long as the solver, and must not be touched during a Step.
+	//
+	// The arrays' order, names, types and shapes depend only on the solver's configuration and on params, not on the
+	// steps taken: a parameter that has never been stepped has zeros. The call is local to this rank.
+	State(params gorgonia.Nodes) ([]Array, error)
+}
+
+// Array is one part of a solver's state.
+type Array struct {
+	// Name is "learn_rate", or a parameter's name, a dot and PyTorch's name for the array, as in "w1.exp_avg". A
+	// parameter whose name is empty or shared has its position added, as in "w#3.exp_avg".
+	Name  string
+	Shape []int     // the parameter's; empty for a single number
+	Data  pg.Buffer // in host memory: float64 for the rate, int64 for a step count, else the parameter's type
+}
+
+func (c *core) state(r rule, nodes gorgonia.Nodes) ([]Array, error) {
+	params, err := readParameters(gorgonia.NodesToValueGrads(nodes))
+	if err != nil {
+		return nil, wrap(err)
+	}
+	averages := r.averages()
+	if err := c.memory.attach(params, len(averages)); err != nil {
+		return nil, wrap(err)
+	}
+	arrays := []Array{{Name: "learn_rate", Data: pg.Of(c.learnRate[:])}}
+	if len(averages) == 0 {
+		return arrays, nil
+	}
+	for i, name := range uniqueNames(params) {
+		s := params[i].state
+		arrays = append(arrays, Array{Name: name + ".step", Data: pg.Of(s.steps[:])})
+		for j, average := range s.averages {
+			shape := slices.Clone(nodes[i].Shape())
+			arrays = append(arrays, Array{Name: name + "." + averages[j], Shape: shape, Data: average.buffer()})
+		}
+	}
+	return arrays, nil
+}
+
+func uniqueNames(params []parameter) []string {
+	names := make([]string, len(params))
+	uses := map[string]int{"": 1}
+	for i := range params {
+		names[i] = params[i].name()
+		uses[names[i]]++
+	}
+	for i := range names {
+		for uses[names[i]] > 1 {
+			names[i] = fmt.Sprintf("%s#%d", names[i], i)
+			uses[names[i]]++
+		}
+	}
+	return names
+}
+
+// state is what a solver remembers of one parameter.
+type state struct {
+	steps    [1]int64 // an array, so that State can lend it
+	averages []floats
+	region   region         // where the parameter was last seen
+	node     *gorgonia.Node // and as which node, if any
+}
+
+// memory finds the state of a parameter.
+type memory struct {
+	byRegion map[region]*state
+	byNode   map[*gorgonia.Node]*state
+	byLabel  map[label]*state
+}
+
+// label is what a copy of a parameter would have in common with it.
+type label struct{ name, layout string }
+
+func (p *parameter) label() label {
+	value := p.source.Value()
+	return label{p.name(), fmt.Sprint(value.Dtype(), value.Shape())}
+}
+
+// attach sets the state of each parameter, making one with that many averages for each newcomer.
+func (m *memory) attach(params []parameter, averages int) error {
+	if averages == 0 {
+		return nil
+	}
+	if m.byRegion == nil {
+		*m = memory{map[region]*state{}, map[*gorgonia.Node]*state{}, map[label]*state{}}
+	}
+	if err := m.recognise(params); err != nil {
+		return err
+	}
+	for i := range params {
+		p := &params[i]
+		if p.state == nil {
+			p.state = &state{averages: make([]floats, averages)}
+			for j := range averages {
+				p.state.averages[j] = p.weights.zerosLike()
+			}
+			m.byLabel[p.label()] = p.state
+		}
+		m.follow(p)
+	}
+	return nil
+}
+
+// recognise sets the state of the parameters that have one.
+func (m *memory) recognise(params []parameter) error {
+	claimed := make(map[*state]bool, len(params))
+	claim := func(p *parameter, s *state) {
+		if p.state == nil && s != nil && !claimed[s] && s.averages[0].sameLayout(p.weights) {
+			p.state, claimed[s] = s, true
+		}
+	}
+	for i := range params {
+		claim(&params[i], m.byRegion[params[i].weights.region()])
+	}
+	for i := range params {
+		claim(&params[i], m.byNode[params[i].node])
+	}
+	for i := range params {
+		p := &params[i]
+		if p.state != nil {
+			continue
+		}
+		// A copy made for each batch would restart its momentum every time, and a namesake in another model must not
+		// inherit any. Nothing tells the two apart.
+		if twin := m.byLabel[p.label()]; twin != nil && !claimed[twin] {
+			return fmt.Errorf("%v has the name and shape of an earlier parameter, but another tensor: if it is the "+
+				"same, build each graph over one tensor (for a scalar, one *F32 or *F64); if not, give it another name", p)
+		}
+	}
+	return nil
+}
+
+// follow forgets where the parameter was before, so that old graphs and tensors can be collected.
+func (m *memory) follow(p *parameter) {
+	s := p.state
+	if now := p.weights.region(); s.region != now {
+		move(m.byRegion, s, s.region, now)
+		s.region = now
+	}
+	if p.node != nil && s.node != p.node {
+		move(m.byNode, s, s.node, p.node)
+		s.node = p.node
+	}
+}
+
+func move[K comparable](index map[K]*state, s *state, from, to K) {
+	if index[from] == s {
+		delete(index, from)
+	}
+	index[to] = s
+}
