@@ -19,8 +19,8 @@ type duplex struct {
 
 type party struct{ secret, purpose string }
 
-// shake returns what each end concluded and all that each sent.
-func shake(client, server party) (clientErr, serverErr error, fromClient, fromServer []byte) {
+// shake returns all that each end sent, and what it concluded.
+func shake(client, server party) (fromClient, fromServer []byte, clientErr, serverErr error) {
 	a, b := net.Pipe()
 	defer a.Close()
 	defer b.Close()
@@ -29,7 +29,7 @@ func shake(client, server party) (clientErr, serverErr error, fromClient, fromSe
 	go func() { done <- auth.Server(duplex{b, io.MultiWriter(&serverSent, b)}, server.secret, server.purpose) }()
 	clientErr = auth.Client(duplex{a, io.MultiWriter(&clientSent, a)}, client.secret, client.purpose)
 	serverErr = <-done
-	return clientErr, serverErr, clientSent.Bytes(), serverSent.Bytes()
+	return clientSent.Bytes(), serverSent.Bytes(), clientErr, serverErr
 }
 
 func TestBothEndsReachTheSameVerdict(t *testing.T) {
@@ -44,7 +44,7 @@ func TestBothEndsReachTheSameVerdict(t *testing.T) {
 		"other purpose": {party{"sesame", "mesh"}, party{"sesame", "store"}, auth.ErrDenied},
 	} {
 		t.Run(name, func(t *testing.T) {
-			clientErr, serverErr, fromClient, fromServer := shake(c.client, c.server)
+			fromClient, fromServer, clientErr, serverErr := shake(c.client, c.server)
 			require.ErrorIs(t, clientErr, c.want)
 			require.ErrorIs(t, serverErr, c.want)
 			require.NotContains(t, string(fromClient)+string(fromServer), "sesame")
@@ -54,7 +54,7 @@ func TestBothEndsReachTheSameVerdict(t *testing.T) {
 
 func TestARecordedHandshakeIsWorthless(t *testing.T) {
 	p := party{"sesame", "store"}
-	_, _, fromClient, fromServer := shake(p, p)
+	fromClient, fromServer, _, _ := shake(p, p)
 	require.ErrorIs(t, auth.Server(duplex{bytes.NewReader(fromClient), io.Discard}, p.secret, p.purpose), auth.ErrDenied)
 	require.ErrorIs(t, auth.Client(duplex{bytes.NewReader(fromServer), io.Discard}, p.secret, p.purpose), auth.ErrDenied)
 }
