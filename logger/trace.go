@@ -1,0 +1,84 @@
+package logger
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/profile"
+)
+
+// The rows of a rank's trace.
+const (
+	computeRow = iota + 1
+	gradientRow
+	bucketRow
+	blockedRow
+)
+
+// traceEvent is an event of the Chrome trace format, whose times are microseconds.
+type traceEvent struct {
+	Name     string    `json:"name"`
+	Phase    string    `json:"ph"`
+	Process  int       `json:"pid"`
+	Row      int       `json:"tid"`
+	Time     float64   `json:"ts"`
+	Duration *float64  `json:"dur,omitempty"`
+	Args     traceArgs `json:"args,omitzero"`
+}
+
+type traceArgs struct {
+	Name   string  `json:"name,omitempty"`
+	Bytes  int64   `json:"bytes,omitempty"`
+	Sent   int64   `json:"bytes_sent,omitempty"`
+	Waited float64 `json:"waited_us,omitempty"`
+}
+
+// process numbers the ranks from 1, since viewers take 0 for the kernel's idle task.
+func process(h *profile.Header) int { return h.Rank + 1 }
+
+func traceOpening(h *profile.Header) []traceEvent {
+	name := func(kind string, row int, name string) traceEvent {
+		return traceEvent{Name: kind, Phase: "M", Process: process(h), Row: row, Args: traceArgs{Name: name}}
+	}
+	return []traceEvent{
+		name("process_name", 0, fmt.Sprintf("rank %d on %s", h.Rank, h.Host)),
+		name("thread_name", computeRow, "compute"),
+		name("thread_name", gradientRow, "gradients"),
+		name("thread_name", bucketRow, "buckets"),
+		name("thread_name", blockedRow, "waiting"),
+	}
+}
+
+func traceEvents(h *profile.Header, s *profile.Step) (events []traceEvent) {
+	add := func(row int, name string, from, to time.Duration, args traceArgs) {
+		events = append(events, traceEvent{
+			Name: name, Phase: "X", Process: process(h), Row: row,
+			Time: microseconds(from), Duration: new(microseconds(to) - microseconds(from)), Args: args,
+		})
+	}
+	add(computeRow, fmt.Sprintf("step %d", s.Iteration), s.Start, s.End, traceArgs{})
+	for _, pass := range s.Accumulated {
+		add(computeRow, "accumulate", pass.From, pass.To, traceArgs{})
+	}
+	add(computeRow, "forward", s.Forward, s.Backward, traceArgs{})
+	add(computeRow, "backward", s.Backward, s.Computed, traceArgs{})
+	from := s.Backward
+	for _, ready := range s.Ready {
+		p := h.Params[ready.Param]
+		add(gradientRow, p.Name, from, ready.At, traceArgs{Bytes: p.Bytes})
+		from = ready.At
+	}
+	for i, b := range s.Buckets {
+		args := traceArgs{Bytes: b.Bytes, Sent: b.Sent, Waited: microseconds(b.Start - b.Launch)}
+		add(bucketRow, fmt.Sprintf("bucket %d", i), b.Start, b.Finish, args)
+	}
+	for _, wait := range s.Blocked {
+		add(blockedRow, "for other ranks", wait.From, wait.To, traceArgs{})
+	}
+	add(blockedRow, "for buckets", s.Computed, s.End, traceArgs{})
+	return events
+}
+
+// microseconds rounds to an eighth, which a float64 holds exactly, so that a slice's start plus its length
+// is never past the start of the next.
+func microseconds(d time.Duration) float64 { return float64(d/125) / 8 }
