@@ -1,0 +1,124 @@
+package mesh
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// The limits of the protocol.
+const (
+	headerBytes = 24
+	// maxPayload is the most that any frame carries, and so the longest that an abort queues behind a message.
+	maxPayload = 256 << 10
+	// maxEager is the largest message that is sent before its receive is known to exist.
+	maxEager = 64 << 10
+	// eagerBudget bounds what a rank holds of one peer's unreceived messages, each charged with eagerOverhead.
+	eagerBudget   = 512 << 10
+	eagerOverhead = 128
+	// maxOffers bounds one peer's unreceived messages beyond that budget, whose data stays with their sender.
+	maxOffers = 1 << 18
+	maxReason = 4 << 10
+	maxBlamed = 1 << 12
+)
+
+type frameKind uint8
+
+const (
+	frameBeat    frameKind = iota + 1
+	frameGoodbye           // the last frame
+	frameAbort             // the payload is a failure
+	frameAsk               // id numbers the question
+	frameAnswer            // id is the question's, and number is the sender's progress
+	frameEager             // a whole message of number elements
+	frameOffer             // message id, of number elements, waits for its receive
+	frameAccept            // message id may be sent
+	frameData              // the next part of message id
+	frameCredit            // number bytes of the eager budget are free again
+)
+
+// A header starts every frame.
+type header struct {
+	kind   frameKind
+	dtype  pg.DType
+	length uint32 // of the payload
+	tag    uint32
+	id     uint32
+	number uint64
+}
+
+func appendFrame(b []byte, h header, payload []byte) []byte {
+	b = append(b, byte(h.kind), byte(h.dtype), 0, 0)
+	b = binary.LittleEndian.AppendUint32(b, uint32(len(payload)))
+	b = binary.LittleEndian.AppendUint32(b, h.tag)
+	b = binary.LittleEndian.AppendUint32(b, h.id)
+	b = binary.LittleEndian.AppendUint64(b, h.number)
+	return append(b, payload...)
+}
+
+// parseHeader refuses a frame beyond the limits, before anything is allocated for it.
+func parseHeader(b *[headerBytes]byte) (header, error) {
+	h := header{
+		kind:   frameKind(b[0]),
+		dtype:  pg.DType(b[1]),
+		length: binary.LittleEndian.Uint32(b[4:]),
+		tag:    binary.LittleEndian.Uint32(b[8:]),
+		id:     binary.LittleEndian.Uint32(b[12:]),
+		number: binary.LittleEndian.Uint64(b[16:]),
+	}
+	var limit uint32
+	switch h.kind {
+	case frameAbort, frameData:
+		limit = maxPayload
+	case frameEager:
+		limit = maxEager
+	}
+	switch {
+	case h.kind < frameBeat || h.kind > frameCredit:
+		return h, fmt.Errorf("there is no frame of kind %d", h.kind)
+	case h.length > limit:
+		return h, fmt.Errorf("a frame of kind %d has %d bytes, over the limit of %d", h.kind, h.length, limit)
+	case h.kind == frameEager && (h.number > maxEager || h.number*uint64(h.dtype.Size()) != uint64(h.length)):
+		return h, fmt.Errorf("%d bytes are not %v[%d]", h.length, h.dtype, h.number)
+	}
+	return h, nil
+}
+
+// classes lists the classes of failure by their number on the wire.
+func classes() []error {
+	return []error{pg.ErrAborted, pg.ErrPeerLost, pg.ErrTimeout, pg.ErrMismatch, pg.ErrInvalid, pg.ErrUnsupported}
+}
+
+func encodeFailure(err *pg.Error) []byte {
+	blamed := err.Ranks[:min(len(err.Ranks), maxBlamed)]
+	b := []byte{byte(max(0, slices.Index(classes(), err.Class)))}
+	b = binary.LittleEndian.AppendUint16(b, uint16(len(blamed)))
+	for _, rank := range blamed {
+		b = binary.LittleEndian.AppendUint16(b, uint16(rank))
+	}
+	return append(b, err.Reason[:min(len(err.Reason), maxReason)]...)
+}
+
+var errBadFailure = errors.New("an abort is malformed")
+
+func decodeFailure(b []byte, size int) (*pg.Error, error) {
+	if len(b) < 3 || int(b[0]) >= len(classes()) {
+		return nil, errBadFailure
+	}
+	failure := &pg.Error{Class: classes()[b[0]]}
+	blamed, b := int(binary.LittleEndian.Uint16(b[1:])), b[3:]
+	if blamed > maxBlamed || len(b) < 2*blamed || len(b) > 2*blamed+maxReason {
+		return nil, errBadFailure
+	}
+	for i := range blamed {
+		if rank := int(binary.LittleEndian.Uint16(b[2*i:])); rank < size {
+			failure.Ranks = append(failure.Ranks, rank)
+		}
+	}
+	failure.Reason = strings.ToValidUTF8(string(b[2*blamed:]), "")
+	return failure, nil
+}
