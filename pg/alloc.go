@@ -1,7 +1,9 @@
 package pg
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"unsafe"
 )
@@ -15,16 +17,22 @@ func (g *Group) Alloc(ctx context.Context, t DType, n int) (Buffer, error) {
 	if err := checkExtent(t, n); err != nil {
 		return Buffer{}, g.refuse(err)
 	}
-	var b Buffer
+	var (
+		b       Buffer
+		refusal error
+	)
 	err := g.barrierThen(ctx, fmt.Sprintf("alloc %v[%d]", t, n), func(ctx context.Context) (err error) {
 		if allocator, ok := g.core.backends[0].(Allocator); ok {
 			b, err = allocator.Alloc(ctx, t, n)
 		} else {
 			b, err = NewBuffer(t, n)
 		}
+		if errors.Is(err, ErrInvalid) {
+			refusal, err = err, nil
+		}
 		return err
 	})
-	return b, err
+	return b, cmp.Or(err, refusal)
 }
 
 // PeerBuffer returns another rank's counterpart of b, which came from this group's Alloc, to read or write directly.

@@ -15,6 +15,7 @@ type Connector interface {
 // pgtest.TestBackend checks an implementation.
 //
 // A Backend may also be a Messenger, an Allocator, a Monitor, a Splitter or Symmetric.
+// One whose Connector chooses among several can tell the choice with a method Name() string.
 type Backend interface {
 	// Supports returns nil if the backend can do op, which is valid, and otherwise why not. It must not communicate.
 	Supports(op Op) error
@@ -52,7 +53,7 @@ type Pending func(ctx context.Context) error
 // An Allocator is a Backend that has faster memory than the Go heap.
 type Allocator interface {
 	// Alloc returns zeroed host memory that stays usable until it is freed, even after Close.
-	// All ranks call it with the same arguments, under the rules of Do.
+	// All ranks call it with the same arguments, under the rules of Do. An ErrInvalid does not abort the group.
 	Alloc(ctx context.Context, t DType, n int) (Buffer, error)
 }
 

@@ -59,11 +59,14 @@ func joinError(ctx context.Context, c Config, err error) *Error {
 	if known, ok := errors.AsType[*Error](err); ok {
 		return known.during(op)
 	}
-	class := ErrAborted
+	failure := &Error{Class: ErrAborted, Op: op, Reason: err.Error(), Cause: err}
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		class = ErrTimeout
+		failure.Class = ErrTimeout
 	}
-	return &Error{Class: class, Op: op, Reason: err.Error(), Cause: err}
+	if missing, ok := errors.AsType[*store.MissingError](err); ok {
+		failure.Ranks = missing.Ranks
+	}
+	return failure
 }
 
 // rollCall finds a rank that is taken twice, absent or set up differently, which would otherwise be a bare timeout.

@@ -3,6 +3,7 @@ package pg
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -58,7 +59,7 @@ func newGroup(c Config, backends []Backend) *Group {
 	k.life, k.end = context.WithCancel(context.Background())
 	k.watchdog.Go(k.watch)
 	if c.Debug >= DebugInfo {
-		k.log.Info("joined", zap.Int("size", c.Size), zap.String("backend", c.backendName()), zap.Duration("timeout", c.Timeout))
+		k.log.Info("joined", zap.Int("size", c.Size), zap.String("backend", k.backendName()), zap.Duration("timeout", c.Timeout))
 	}
 	return &Group{core: k, lane: new(lane), blank: blankSignature(""), sent: new(atomic.Int64)}
 }
@@ -75,8 +76,20 @@ func (g *Group) LocalRank() int { return g.core.config.LocalRank }
 // Name returns the group's name.
 func (g *Group) Name() string { return g.core.config.Name }
 
-// BackendName returns a name such as "shm", or "shm+nccl" with a device backend.
-func (g *Group) BackendName() string { return g.core.config.backendName() }
+// BackendName returns what carries the calls: a name such as "shm", or "shm+nccl" with a device backend.
+func (g *Group) BackendName() string { return g.core.backendName() }
+
+func (k *core) backendName() string {
+	var names []string
+	for index, connector := range k.config.connectors() {
+		name := connector.Name()
+		if chosen, ok := k.backends[index].(interface{ Name() string }); ok {
+			name = chosen.Name()
+		}
+		names = append(names, name)
+	}
+	return strings.Join(names, "+")
+}
 
 // Backends returns the backend and then the device backend, if any, so that a backend's package can find its own.
 func (g *Group) Backends() []Backend { return slices.Clone(g.core.backends) }

@@ -1,0 +1,169 @@
+package shm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+const readWrite = unix.PROT_READ | unix.PROT_WRITE
+
+// createFile makes an anonymous file that cannot shrink, so that no access to its mapping can raise SIGBUS.
+func createFile(size int) (int, error) {
+	fd, err := unix.MemfdCreate("lockstep", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return 0, fmt.Errorf("shm: memfd_create: %w", err)
+	}
+	if err = errors.Join(unix.Fchmod(fd, 0o600), unix.Ftruncate(fd, int64(size))); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
+	}
+	if err != nil {
+		return 0, errors.Join(fmt.Errorf("shm: sizing %d bytes of shared memory: %w", size, err), unix.Close(fd))
+	}
+	return fd, nil
+}
+
+func mapFile(fd, size int) ([]byte, error) {
+	memory, err := unix.Mmap(fd, 0, size, readWrite, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("shm: mapping %d bytes: %w", size, err)
+	}
+	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // only a hint, which most systems ignore for shared memory
+	return memory, nil
+}
+
+// A segment is one Alloc: a part for each rank, all of them mapped into every rank.
+type segment struct {
+	id        uint64
+	memory    []byte
+	partBytes int // whole pages
+	own       []byte
+}
+
+func (s *segment) part(rank int) []byte { return s.memory[rank*s.partBytes:][:s.partBytes] }
+
+func address(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(data))) }
+
+// makePrivate swaps the pages under some of this rank's part for a private copy at the same address.
+func (s *segment) makePrivate(offset, length int) error {
+	pages := s.own[offset&^(os.Getpagesize()-1) : wholePages(offset+length)]
+	size := uintptr(len(pages))
+	private, err := unix.MmapPtr(-1, 0, nil, size, readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err == nil {
+		copy(unsafe.Slice((*byte)(private), size), pages)
+		_, err = unix.MremapPtr(private, size, unsafe.Pointer(&pages[0]), size, unix.MREMAP_MAYMOVE|unix.MREMAP_FIXED)
+	}
+	return os.NewSyscallError("unsharing the buffer", err)
+}
+
+// blank unmaps shared pages but keeps their addresses valid, for the sake of a slice that outlives them.
+func blank(pages []byte) error {
+	if len(pages) == 0 {
+		return nil
+	}
+	const flags = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_FIXED | unix.MAP_NORESERVE
+	_, err := unix.MmapPtr(-1, 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), readWrite, flags)
+	return os.NewSyscallError("unmapping the peers' memory", err)
+}
+
+func wholePages(n int) int { return (n + os.Getpagesize() - 1) &^ (os.Getpagesize() - 1) }
+
+// segments holds the allocations that have not been freed, in order of address.
+type segments struct {
+	mu   sync.Mutex
+	live []*segment
+	made uint64
+}
+
+func (t *segments) search(at uintptr) (int, bool) {
+	return slices.BinarySearchFunc(t.live, at, func(s *segment, at uintptr) int { return cmp.Compare(address(s.own), at) })
+}
+
+func (t *segments) add(s *segment) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.made++
+	s.id = t.made
+	index, _ := t.search(address(s.own))
+	t.live = slices.Insert(t.live, index, s)
+}
+
+func (t *segments) free(s *segment) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	index, _ := t.search(address(s.own))
+	t.live = slices.Delete(t.live, index, index+1)
+	return unix.Munmap(s.memory)
+}
+
+// find returns the segment whose own part holds data, or nil. Going by address also recognises pg.Of of a view.
+func (t *segments) find(data []byte) (in *segment, offset int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	index, exact := t.search(address(data))
+	if !exact {
+		if index--; index < 0 {
+			return nil, 0
+		}
+	}
+	in = t.live[index]
+	if from := address(data) - address(in.own); from+uintptr(len(data)) <= uintptr(in.partBytes) {
+		return in, int(from)
+	}
+	return nil, 0
+}
+
+func (t *segments) dropPeers() (err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, s := range t.live {
+		from := int(address(s.own) - address(s.memory))
+		err = errors.Join(err, blank(s.memory[:from]), blank(s.memory[from+s.partBytes:]))
+	}
+	return err
+}
+
+func (b *backend) Alloc(ctx context.Context, t pg.DType, n int) (pg.Buffer, error) {
+	if n == 0 {
+		return pg.NewBuffer(t, 0)
+	}
+	s := &segment{partBytes: wholePages(n * t.Size())}
+	// Shared pages are found only when first touched, when a shortage would kill a process instead of failing a call.
+	if most := hostMemory(); uint64(s.partBytes) > most/uint64(b.size) {
+		reason := fmt.Sprintf("%d ranks of %d bytes each need more than this host's %d bytes of memory", b.size, s.partBytes, most)
+		return pg.Buffer{}, &pg.Error{Class: pg.ErrInvalid, Reason: reason}
+	}
+	var err error
+	if s.memory, err = b.share(ctx, s.partBytes*b.size, func() error { return b.advance(ctx, note{}) }); err != nil {
+		return pg.Buffer{}, err
+	}
+	s.own = s.part(b.rank)
+	b.segments.add(s)
+	return pg.HostBuffer(t, s.own[:n*t.Size()], func() error { return b.segments.free(s) })
+}
+
+func hostMemory() uint64 {
+	var info unix.Sysinfo_t
+	if unix.Sysinfo(&info) != nil {
+		return math.MaxInt
+	}
+	return min(uint64(info.Totalram+info.Totalswap)*uint64(info.Unit), math.MaxInt) //nolint:unconvert // narrower on 32 bits
+}
+
+func (b *backend) PeerBytes(own []byte, rank int) ([]byte, error) {
+	in, offset := b.segments.find(own)
+	if in == nil {
+		return nil, &pg.Error{Class: pg.ErrInvalid, Op: "peer buffer", Reason: "the buffer is not from this group's Alloc"}
+	}
+	return in.part(rank)[offset:][:len(own)], nil
+}

@@ -1,0 +1,99 @@
+package shm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// listen opens an abstract socket, which leaves no file behind. Its name cannot exist on another host.
+func listen() (net.Listener, error) { return net.Listen("unix", "@lockstep-"+rand.Text()) }
+
+func dial(ctx context.Context, address string) (net.Conn, error) {
+	var dialer net.Dialer
+	for {
+		conn, err := dialer.DialContext(ctx, "unix", address)
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			return nil, fmt.Errorf("it has gone, or is on another host, which the shm backend cannot reach: %w", err)
+		}
+		if !errors.Is(err, syscall.EAGAIN) || ctx.Err() != nil {
+			return conn, err
+		}
+		time.Sleep(time.Millisecond) // its backlog is full
+	}
+}
+
+func peerOf(conn net.Conn) (peer *unix.Ucred, err error) {
+	raw, err := conn.(*net.UnixConn).SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	failure := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	return peer, errors.Join(failure, err)
+}
+
+// checkUser stands in for the file permissions that an abstract socket lacks.
+func checkUser(conn net.Conn) error {
+	peer, err := peerOf(conn)
+	if err == nil && int(peer.Uid) != os.Geteuid() {
+		err = fmt.Errorf("the peer runs as user %d, not %d", peer.Uid, os.Geteuid())
+	}
+	return err
+}
+
+// advertise returns an address for reachable, or none if this process cannot share memory.
+func advertise() (address string, stop func() error) {
+	if fd, err := createFile(os.Getpagesize()); err == nil && unix.Close(fd) == nil {
+		if listener, err := listen(); err == nil {
+			var accepting sync.WaitGroup
+			accepting.Go(func() {
+				for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+					conn.Close()
+				}
+			})
+			return listener.Addr().String(), func() error {
+				defer accepting.Wait()
+				return listener.Close()
+			}
+		}
+	}
+	return "", func() error { return nil }
+}
+
+func reachable(ctx context.Context, address string) bool {
+	conn, err := dial(ctx, address)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	return checkUser(conn) == nil
+}
+
+func sendFile(conn net.Conn, fd int) error {
+	_, _, err := conn.(*net.UnixConn).WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
+	return err
+}
+
+func receiveFile(ctx context.Context, conn net.Conn) (int, error) {
+	defer context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Now()) })()
+	control := make([]byte, unix.CmsgSpace(4))
+	_, n, _, _, err := conn.(*net.UnixConn).ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return 0, errors.Join(ctx.Err(), err)
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:n])
+	if err == nil && len(messages) == 1 {
+		if fds, err := unix.ParseUnixRights(&messages[0]); err == nil && len(fds) == 1 {
+			return fds[0], nil
+		}
+	}
+	return 0, errors.New("no file descriptor came; this process may be at its limit of open files")
+}
