@@ -13,7 +13,7 @@ import (
 func serial[T float | integer](op Op, terms []T, factors []float64) T {
 	if op == PreMulSum {
 		for i := range terms {
-			terms[i] = T(terms[i] * T(factors[i]))
+			terms[i] = times(terms[i], T(factors[i]))
 		}
 	}
 	acc := terms[0]

@@ -88,6 +88,11 @@ func canonical[T float](x T) T {
 	return T(math.Float64frombits(math.MaxUint64))
 }
 
+// times is a product that is rounded before it is used.
+func times[T float | integer](a, b T) T {
+	return T(a * b) //nolint:unconvert // The conversion forbids a fused multiply-add.
+}
+
 func sameLength(a, b int) {
 	if a != b {
 		panic("kernel: slices differ in length")

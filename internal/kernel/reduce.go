@@ -251,7 +251,7 @@ func foldWeighted[T float | integer](first bool, acc, src []T, factor T) {
 		return
 	}
 	for i, x := range src {
-		acc[i] += T(x * factor) // The conversion forbids a fused multiply-add.
+		acc[i] += times(x, factor)
 	}
 }
 

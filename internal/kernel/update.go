@@ -51,25 +51,24 @@ func (c *SGD[T]) Step(weights, grad, velocity []T) {
 	c.portable(weights, grad, velocity, c.accelerated(weights, grad, velocity))
 }
 
-// Here and below, a conversion around each product forbids a fused multiply-add.
 func (c *SGD[T]) portable(weights, grad, velocity []T, start int) {
 	floor, _ := floors[T]()
 	for i := start; i < len(weights); i++ {
-		w, g := weights[i], T(grad[i]*c.GradScale)
+		w, g := weights[i], times(grad[i], c.GradScale)
 		grad[i] = 0
 		if c.WeightDecay != 0 {
-			g += T(w * c.WeightDecay)
+			g += times(w, c.WeightDecay)
 		}
 		if velocity != nil {
-			v := flush(T(velocity[i]*c.Momentum)+g, floor)
+			v := flush(times(velocity[i], c.Momentum)+g, floor)
 			velocity[i] = v
 			if c.Nesterov {
-				g += T(v * c.Momentum)
+				g += times(v, c.Momentum)
 			} else {
 				g = v
 			}
 		}
-		weights[i] = canonical(w - T(g*c.LearnRate))
+		weights[i] = canonical(w - times(g, c.LearnRate))
 	}
 }
 
@@ -85,16 +84,16 @@ func (c *Adam[T]) Step(weights, grad, mean, square []T) {
 func (c *Adam[T]) portable(weights, grad, mean, square []T, start int) {
 	meanFloor, squareFloor := floors[T]()
 	for i := start; i < len(weights); i++ {
-		w, g := weights[i], T(grad[i]*c.GradScale)
+		w, g := weights[i], times(grad[i], c.GradScale)
 		grad[i] = 0
 		if c.WeightDecay != 0 {
-			g += T(w * c.WeightDecay)
+			g += times(w, c.WeightDecay)
 		}
-		m := flush(mean[i]+T((g-mean[i])*c.MeanRate), meanFloor)
-		v := flush(T(square[i]*c.Beta2)+T(g*c.SquareRate*g), squareFloor)
+		m := flush(mean[i]+times(g-mean[i], c.MeanRate), meanFloor)
+		v := flush(times(square[i], c.Beta2)+times(g*c.SquareRate, g), squareFloor)
 		mean[i], square[i] = m, v
-		denominator := T(T(math.Sqrt(float64(v)))*c.RootScale) + c.Epsilon
-		weights[i] = canonical(T(w*c.WeightScale) - m*c.StepSize/denominator)
+		denominator := times(T(math.Sqrt(float64(v))), c.RootScale) + c.Epsilon
+		weights[i] = canonical(times(w, c.WeightScale) - m*c.StepSize/denominator)
 	}
 }
 
@@ -109,7 +108,7 @@ func SumSquares[T float32 | float64](s []T) float64 {
 
 func finishSquares[T float](lanes *[squareLanes]float64, rest []T) float64 {
 	for i, x := range rest {
-		lanes[i%squareLanes] += float64(float64(x) * float64(x))
+		lanes[i%squareLanes] += times(float64(x), float64(x))
 	}
 	var sum float64
 	for _, lane := range lanes {
