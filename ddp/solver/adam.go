@@ -69,6 +69,9 @@ func (r *adamRule) validate() error {
 	if r.Epsilon == 0 {
 		return errors.New("an Adam must come from NewAdam or NewAdamW")
 	}
+	if float32(r.Epsilon) == 0 { // A zero gradient would give 0/0.
+		return fmt.Errorf("too small for float32: Epsilon is %v", r.Epsilon)
+	}
 	return errors.Join(nonNegative("Epsilon", r.Epsilon), nonNegative("WeightDecay", r.WeightDecay))
 }
 
