@@ -1,0 +1,94 @@
+package blas
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/lockstep-go/lockstep/internal/dl"
+)
+
+// loadNative finds, binds and checks a CPU BLAS, without handing it to gorgonia.
+func loadNative() (*native, error) {
+	share, err := cpuShare()
+	if err != nil {
+		return nil, err
+	}
+	defer suggestThreads(share)()
+	var found *native
+	_, err = dl.Open(dl.Search{
+		What:  "a native BLAS such as OpenBLAS",
+		Env:   "LOCKSTEP_BLAS",
+		Names: libraryNames(),
+		Check: func(library *dl.Library) (err error) {
+			found, err = bindNative(library, share)
+			return err
+		},
+	})
+	return found, err
+}
+
+// libraryNames leaves out libblas.so.3, which is often the reference implementation and no faster than gonum.
+func libraryNames() []string {
+	if runtime.GOOS == "darwin" {
+		return []string{"/System/Library/Frameworks/Accelerate.framework/Accelerate", "libopenblas.dylib"}
+	}
+	return []string{
+		"libopenblas.so.0", "libopenblas.so", "libopenblas64.so.0", "libmkl_rt.so.3", "libmkl_rt.so.2", "libmkl_rt.so",
+	}
+}
+
+func bindNative(library *dl.Library, share int) (*native, error) {
+	n := &native{leastGemm: leastGemm, leastGemv: leastGemv}
+	if err := n.single.bind(library, "cblas_s"); err != nil {
+		return nil, err
+	}
+	if err := n.double.bind(library, "cblas_d"); err != nil {
+		return nil, err
+	}
+	var err error
+	if n.name, err = configure(library, share); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(n.single.check(n.Implementation.Sgemm), n.double.check(n.Implementation.Dgemm)); err != nil {
+		return nil, fmt.Errorf("%s: %w", n.name, err)
+	}
+	return n, nil
+}
+
+// configure sets the library's threads, where it has a call for that, and describes it.
+func configure(library *dl.Library, share int) (string, error) {
+	var config, core func() string
+	if library.Bind(&config, "openblas_get_config") == nil && library.Bind(&core, "openblas_get_corename") == nil {
+		threads, err := setThreads(library, "openblas_set_num_threads", "openblas_get_num_threads", "OPENBLAS_NUM_THREADS", share)
+		name := "OpenBLAS"
+		if words := strings.Fields(config()); len(words) > 1 && words[0] == name {
+			name += " " + words[1]
+		}
+		return fmt.Sprintf("%s (%s kernels, %s)", name, core(), threads), err
+	}
+	if _, err := library.Symbol("MKL_Set_Num_Threads"); err == nil {
+		threads, err := setThreads(library, "MKL_Set_Num_Threads", "MKL_Get_Max_Threads", "MKL_NUM_THREADS", share)
+		return fmt.Sprintf("MKL (%s)", threads), err
+	}
+	return filepath.Base(library.Name()), nil
+}
+
+// setThreads returns, in words, the number that the library settled on.
+func setThreads(library *dl.Library, setter, getter, variable string, share int) (string, error) {
+	var set func(int32)
+	var get func() int32
+	if err := errors.Join(library.Bind(&set, setter), library.Bind(&get, getter)); err != nil {
+		return "", err
+	}
+	if os.Getenv(variable) == "" {
+		set(int32(share))
+	}
+	if threads := get(); threads != 1 {
+		return fmt.Sprintf("%d threads", threads), nil
+	}
+	return "1 thread", nil
+}

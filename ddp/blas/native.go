@@ -1,0 +1,59 @@
+package blas
+
+import (
+	"gonum.org/v1/gonum/blas"
+	"gonum.org/v1/gonum/blas/gonum"
+)
+
+// native is a gorgonia.BLAS that gives real matrix products to a CPU library. gonum does the rest: other routines,
+// products too small to repay a call into C, and invalid arguments, at which it panics just as gorgonia expects.
+type native struct {
+	gonum.Implementation
+	name   string
+	single cblas[float32]
+	double cblas[float64]
+
+	leastGemm, leastGemv int // the fewest multiplications that go to the library
+}
+
+// The sizes at which OpenBLAS overtakes gonum in BenchmarkProducts.
+const (
+	leastGemm = 8 * 8 * 8
+	leastGemv = 128 * 128
+)
+
+func (l *native) Sgemm(tA, tB blas.Transpose, m, n, k int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
+	if m*n*k < l.leastGemm || !l.single.gemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) {
+		l.Implementation.Sgemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
+	}
+}
+
+func (l *native) Dgemm(tA, tB blas.Transpose, m, n, k int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
+	if m*n*k < l.leastGemm || !l.double.gemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc) {
+		l.Implementation.Dgemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
+	}
+}
+
+func (l *native) Sgemv(tA blas.Transpose, m, n int, alpha float32, a []float32, lda int, x []float32, incX int, beta float32, y []float32, incY int) {
+	if m*n < l.leastGemv || !l.single.gemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY) {
+		l.Implementation.Sgemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY)
+	}
+}
+
+func (l *native) Dgemv(tA blas.Transpose, m, n int, alpha float64, a []float64, lda int, x []float64, incX int, beta float64, y []float64, incY int) {
+	if m*n < l.leastGemv || !l.double.gemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY) {
+		l.Implementation.Dgemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY)
+	}
+}
+
+func (l *native) Sger(m, n int, alpha float32, x []float32, incX int, y []float32, incY int, a []float32, lda int) {
+	if m*n < l.leastGemv || !l.single.ger(m, n, alpha, x, incX, y, incY, a, lda) {
+		l.Implementation.Sger(m, n, alpha, x, incX, y, incY, a, lda)
+	}
+}
+
+func (l *native) Dger(m, n int, alpha float64, x []float64, incX int, y []float64, incY int, a []float64, lda int) {
+	if m*n < l.leastGemv || !l.double.ger(m, n, alpha, x, incX, y, incY, a, lda) {
+		l.Implementation.Dger(m, n, alpha, x, incX, y, incY, a, lda)
+	}
+}
