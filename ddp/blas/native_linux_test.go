@@ -92,10 +92,12 @@ func compareProducts[T float32 | float64](t *testing.T, library, reference routi
 		lda, ldb, ldc := longest+rng.IntN(3), longest+rng.IntN(3), max(n, 1)+rng.IntN(3)
 		tA, tB, incX, incY := transpose(), transpose(), increment(), increment()
 		alpha, beta := T(rng.IntN(4)-1), T(rng.IntN(3))
+		// With a beta of 0, gonum's Sgemv clears all of y, so y gets no padding at its end.
+		lenY := max(0, map[bool]int{true: m, false: n}[tA == blas.NoTrans]-1)*max(incY, -incY) + 1
 		a, b, c := random(), random(), random()
 		for name, product := range map[string]func(routines[T], []T){
 			"gemm": func(r routines[T], out []T) { r.gemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, out, ldc) },
-			"gemv": func(r routines[T], out []T) { r.gemv(tA, m, n, alpha, a, lda, b, incX, beta, out, incY) },
+			"gemv": func(r routines[T], out []T) { r.gemv(tA, m, n, alpha, a, lda, b, incX, beta, out[:lenY], incY) },
 			"ger":  func(r routines[T], out []T) { r.ger(m, n, alpha, a, incX, b, incY, out, ldc) },
 		} {
 			got, want := slices.Clone(c), slices.Clone(c)
