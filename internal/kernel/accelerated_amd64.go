@@ -26,24 +26,36 @@ const (
 	divide
 )
 
+// Level names the instructions that the kernels use on this machine.
+func Level() string {
+	if hasAVX2 {
+		return "AVX2"
+	}
+	return "portable"
+}
+
 // accelerated does the reduction and returns true, or does nothing.
 func (r *reduction) accelerated(t Type) bool {
 	if !hasAVX2 || t > BFloat16 {
 		return false
 	}
-	f := vectorFold{to: t, from: t, dsts: r.dsts, srcs: r.srcs}
+	var factors *float64
+	finish, scale := keep, 0.0
 	switch count := len(r.srcs); {
 	case r.op == Sum:
 	case r.op == PreMulSum:
-		f.factors = &r.factors[0]
+		factors = &r.factors[0]
 	case r.op != Avg:
 		return false
 	case count&(count-1) == 0: // The reciprocal is exact.
-		f.finish, f.scale = multiply, 1/float64(count)
+		finish, scale = multiply, 1/float64(count)
 	default:
-		f.finish, f.scale = divide, float64(count)
+		finish, scale = divide, float64(count)
 	}
-	f.run()
+	n := elements(t, r.srcs[0])
+	for lo := 0; lo < n; lo += pieceLength {
+		r.foldPiece(t, t, factors, finish, scale, lo, min(lo+pieceLength, n))
+	}
 	return true
 }
 
@@ -52,56 +64,49 @@ func acceleratedFold(to, from Type, dst, a, b []byte, scale float64) bool {
 	if !hasAVX2 {
 		return false
 	}
-	f := vectorFold{to: to, from: from, dsts: [][]byte{dst}, srcs: [][]byte{a, b}, finish: multiply, scale: scale}
+	var r reduction
+	r.dsts, r.srcs = [][]byte{dst}, [][]byte{a, b}
 	if b == nil {
-		f.srcs = f.srcs[:1]
+		r.srcs = r.srcs[:1]
 	}
-	f.run()
+	n := elements(from, a)
+	for lo := 0; lo < n; lo += pieceLength {
+		r.foldPiece(to, from, nil, multiply, scale, lo, min(lo+pieceLength, n))
+	}
 	return true
 }
 
-// vectorFold is the arguments of a fold. If the types differ, one is Float32 and the other a half type.
-type vectorFold struct {
-	to, from   Type
-	dsts, srcs [][]byte
-	factors    *float64
-	finish     int
-	scale      float64
-}
-
-func (f *vectorFold) run() {
-	n := len(f.srcs[0]) / 2
-	switch f.from {
+func elements(t Type, data []byte) int {
+	switch t {
 	case Float32:
-		n /= 2
+		return len(data) >> 2
 	case Float64:
-		n /= 4
+		return len(data) >> 3
 	}
-	for lo := 0; lo < n; lo += pieceLength {
-		f.piece(lo, min(lo+pieceLength, n))
-	}
+	return len(data) >> 1
 }
 
+// foldPiece takes equal types, or Float32 and a half type. A table of functions would move the arguments to the heap.
+//
 //go:noinline
-func (f *vectorFold) piece(lo, hi int) {
-	// A table of functions would move the arguments to the heap.
-	switch [2]Type{f.from, f.to} {
-	case [2]Type{Float32, Float32}:
-		foldFloat32(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{Float64, Float64}:
-		foldFloat64(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{Float16, Float16}:
-		foldFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{BFloat16, BFloat16}:
-		foldBFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{Float32, Float16}:
-		foldToFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{Float32, BFloat16}:
-		foldToBFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{Float16, Float32}:
-		foldFromFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
-	case [2]Type{BFloat16, Float32}:
-		foldFromBFloat16(f.dsts, f.srcs, f.factors, f.finish, f.scale, lo, hi)
+func (r *reduction) foldPiece(to, from Type, factors *float64, finish int, scale float64, lo, hi int) {
+	switch from<<4 | to {
+	case Float32<<4 | Float32:
+		foldFloat32(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case Float64<<4 | Float64:
+		foldFloat64(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case Float16<<4 | Float16:
+		foldFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case BFloat16<<4 | BFloat16:
+		foldBFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case Float32<<4 | Float16:
+		foldToFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case Float32<<4 | BFloat16:
+		foldToBFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case Float16<<4 | Float32:
+		foldFromFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
+	case BFloat16<<4 | Float32:
+		foldFromBFloat16(r.dsts, r.srcs, factors, finish, scale, lo, hi)
 	}
 }
 

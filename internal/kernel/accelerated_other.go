@@ -2,6 +2,9 @@
 
 package kernel
 
+// Level names the instructions that the kernels use on this machine.
+func Level() string { return "portable" }
+
 // Without assembly, each of these leaves all the work to the portable code.
 
 func (*reduction) accelerated(Type) bool { return false }

@@ -5,42 +5,42 @@ package kernel
 // cpuFeatures returns ECX of CPUID's first leaf.
 func cpuFeatures() uint32
 
-// foldFloat32 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldFloat32 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldFloat32(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldFloat64 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldFloat64 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldFloat64(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldBFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldBFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldToFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldToFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldToFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldToBFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldToBFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldToBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldFromFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldFromFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldFromFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
 
-// foldFromBFloat16 sums the elements from start to end, times factors unless nil. Finish 1 multiplies by scale, and 2 divides.
+// foldFromBFloat16 sums elements start to end, times factors unless nil. Without factors, finish 1 multiplies by scale and 2 divides.
 //
 //go:noescape
 func foldFromBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)

@@ -12,7 +12,7 @@ TEXT ·cpuFeatures(SB), NOSPLIT, $0-4
 	RET
 
 // func foldFloat32(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·foldFloat32(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -29,50 +29,229 @@ TEXT ·foldFloat32(SB), NOSPLIT, $0-88
 	VBROADCASTSD scale+64(FP), Y11
 	VCVTPD2PSX   X11, X11
 	VBROADCASTSS X11, Y11
+	LEAQ         48(DX), R10
+	CMPQ         R10, BX
+	JNE          blocks
+	LEAQ         48(AX), R10
+	CMPQ         R10, CX
+	JNE          blocks
+	MOVQ         (DX), R10
+	CMPQ         R10, (AX)
+	JNE          blocks
+	MOVQ         24(DX), R11
+	CMPQ         R11, 24(AX)
+	JNE          blocks
+	CMPQ         DI, $0x01
+	JG           blocks
+	JE           two_scaled
+	TESTQ        SI, SI
+	JZ           two_plain
+	VBROADCASTSD (SI), Y10
+	VCVTPD2PSX   X10, X10
+	VBROADCASTSS X10, Y10
+	VBROADCASTSD 8(SI), Y15
+	VCVTPD2PSX   X15, X15
+	VBROADCASTSS X15, Y15
 
+two_weighted:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_weighted_done
+	LEAQ       (R10)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	VMULPS     Y10, Y0, Y0
+	VMULPS     Y10, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	VMULPS     Y10, Y2, Y2
+	VMULPS     Y10, Y3, Y3
+	LEAQ       (R11)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y0, Y0
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y2, Y2
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_weighted_nan
+
+two_weighted_mended:
+	LEAQ    (R10)(R8*4), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*4), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_weighted
+
+two_weighted_done:
+	JMP blocks
+
+two_plain:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_plain_done
+	LEAQ       (R10)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	LEAQ       (R11)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_plain_nan
+
+two_plain_mended:
+	LEAQ    (R10)(R8*4), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*4), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_plain
+
+two_plain_done:
+	JMP blocks
+
+two_scaled:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_scaled_done
+	LEAQ       (R10)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	LEAQ       (R11)(R8*4), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VMULPS     Y11, Y0, Y0
+	VMULPS     Y11, Y1, Y1
+	VMULPS     Y11, Y2, Y2
+	VMULPS     Y11, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_scaled_nan
+
+two_scaled_mended:
+	LEAQ    (R10)(R8*4), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*4), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_scaled
+
+two_scaled_done:
 blocks:
-	LEAQ    64(R8), R10
-	CMPQ    R10, R9
-	JG      blocks_done
-	TESTQ   SI, SI
-	JNZ     blocks_weighted
-	MOVQ    DX, R11
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y0
-	VMOVUPS 32(R12), Y1
-	VMOVUPS 64(R12), Y2
-	VMOVUPS 96(R12), Y3
-	VMOVUPS 128(R12), Y4
-	VMOVUPS 160(R12), Y5
-	VMOVUPS 192(R12), Y6
-	VMOVUPS 224(R12), Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JE      blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y0
+	VMOVUPS    32(R12), Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y2
+	VMOVUPS    96(R12), Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y4
+	VMOVUPS    160(R12), Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y6
+	VMOVUPS    224(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y8
-	VMOVUPS 32(R12), Y9
-	VADDPS  Y8, Y0, Y0
-	VADDPS  Y9, Y1, Y1
-	VMOVUPS 64(R12), Y8
-	VMOVUPS 96(R12), Y9
-	VADDPS  Y8, Y2, Y2
-	VADDPS  Y9, Y3, Y3
-	VMOVUPS 128(R12), Y8
-	VMOVUPS 160(R12), Y9
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 192(R12), Y8
-	VMOVUPS 224(R12), Y9
-	VADDPS  Y8, Y6, Y6
-	VADDPS  Y9, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JNE     blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y8
+	VMOVUPS    32(R12), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y8
+	VMOVUPS    96(R12), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y8
+	VMOVUPS    160(R12), Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y8
+	VMOVUPS    224(R12), Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -86,18 +265,22 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y0
 	VMOVUPS      32(R13), Y1
 	VMULPS       Y10, Y0, Y0
 	VMULPS       Y10, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y2
 	VMOVUPS      96(R13), Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y4
 	VMOVUPS      160(R13), Y5
 	VMULPS       Y10, Y4, Y4
 	VMULPS       Y10, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y6
 	VMOVUPS      224(R13), Y7
 	VMULPS       Y10, Y6, Y6
@@ -113,24 +296,28 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y8
 	VMOVUPS      32(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y0, Y0
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y8
 	VMOVUPS      96(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y8
 	VMOVUPS      160(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y4, Y4
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y8
 	VMOVUPS      224(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -167,23 +354,19 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	VCMPPS $0x03, Y1, Y1, Y8
-	VORPS  Y8, Y1, Y1
-	VCMPPS $0x03, Y2, Y2, Y8
-	VORPS  Y8, Y2, Y2
-	VCMPPS $0x03, Y3, Y3, Y8
-	VORPS  Y8, Y3, Y3
-	VCMPPS $0x03, Y4, Y4, Y8
-	VORPS  Y8, Y4, Y4
-	VCMPPS $0x03, Y5, Y5, Y8
-	VORPS  Y8, Y5, Y5
-	VCMPPS $0x03, Y6, Y6, Y8
-	VORPS  Y8, Y6, Y6
-	VCMPPS $0x03, Y7, Y7, Y8
-	VORPS  Y8, Y7, Y7
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
+	MOVQ AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
@@ -270,9 +453,13 @@ vectors_multiply:
 	VMULPS Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
+	MOVQ AX, R11
 
 vectors_store:
 	MOVQ    (R11), R12
@@ -352,9 +539,13 @@ scalars_multiply:
 	VMULPS Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
+	MOVQ AX, R11
 
 scalars_store:
 	MOVQ   (R11), R12
@@ -370,8 +561,70 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+two_weighted_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_weighted_mended
+
+two_plain_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_plain_mended
+
+two_scaled_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_scaled_mended
+
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldFloat64(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·foldFloat64(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -386,50 +639,225 @@ TEXT ·foldFloat64(SB), NOSPLIT, $0-88
 	MOVQ         start+72(FP), R8
 	MOVQ         end+80(FP), R9
 	VBROADCASTSD scale+64(FP), Y11
+	LEAQ         48(DX), R10
+	CMPQ         R10, BX
+	JNE          blocks
+	LEAQ         48(AX), R10
+	CMPQ         R10, CX
+	JNE          blocks
+	MOVQ         (DX), R10
+	CMPQ         R10, (AX)
+	JNE          blocks
+	MOVQ         24(DX), R11
+	CMPQ         R11, 24(AX)
+	JNE          blocks
+	CMPQ         DI, $0x01
+	JG           blocks
+	JE           two_scaled
+	TESTQ        SI, SI
+	JZ           two_plain
+	VBROADCASTSD (SI), Y10
+	VBROADCASTSD 8(SI), Y15
 
+two_weighted:
+	LEAQ       16(R8), R12
+	CMPQ       R12, R9
+	JG         two_weighted_done
+	LEAQ       (R10)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	VMULPD     Y10, Y0, Y0
+	VMULPD     Y10, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	VMULPD     Y10, Y2, Y2
+	VMULPD     Y10, Y3, Y3
+	LEAQ       (R11)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VMULPD     Y15, Y8, Y8
+	VADDPD     Y8, Y0, Y0
+	VMULPD     Y15, Y9, Y9
+	VADDPD     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VMULPD     Y15, Y8, Y8
+	VADDPD     Y8, Y2, Y2
+	VMULPD     Y15, Y9, Y9
+	VADDPD     Y9, Y3, Y3
+	VCMPPD     $0x03, Y0, Y1, Y8
+	VCMPPD     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_weighted_nan
+
+two_weighted_mended:
+	LEAQ    (R10)(R8*8), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*8), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_weighted
+
+two_weighted_done:
+	JMP blocks
+
+two_plain:
+	LEAQ       16(R8), R12
+	CMPQ       R12, R9
+	JG         two_plain_done
+	LEAQ       (R10)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	LEAQ       (R11)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VADDPD     Y8, Y0, Y0
+	VADDPD     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VADDPD     Y8, Y2, Y2
+	VADDPD     Y9, Y3, Y3
+	VCMPPD     $0x03, Y0, Y1, Y8
+	VCMPPD     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_plain_nan
+
+two_plain_mended:
+	LEAQ    (R10)(R8*8), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*8), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_plain
+
+two_plain_done:
+	JMP blocks
+
+two_scaled:
+	LEAQ       16(R8), R12
+	CMPQ       R12, R9
+	JG         two_scaled_done
+	LEAQ       (R10)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y0
+	VMOVUPS    32(R13), Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y2
+	VMOVUPS    96(R13), Y3
+	LEAQ       (R11)(R8*8), R13
+	PREFETCHT0 512(R13)
+	VMOVUPS    (R13), Y8
+	VMOVUPS    32(R13), Y9
+	VADDPD     Y8, Y0, Y0
+	VADDPD     Y9, Y1, Y1
+	PREFETCHT0 576(R13)
+	VMOVUPS    64(R13), Y8
+	VMOVUPS    96(R13), Y9
+	VADDPD     Y8, Y2, Y2
+	VADDPD     Y9, Y3, Y3
+	VMULPD     Y11, Y0, Y0
+	VMULPD     Y11, Y1, Y1
+	VMULPD     Y11, Y2, Y2
+	VMULPD     Y11, Y3, Y3
+	VCMPPD     $0x03, Y0, Y1, Y8
+	VCMPPD     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_scaled_nan
+
+two_scaled_mended:
+	LEAQ    (R10)(R8*8), R13
+	VMOVUPS Y0, (R13)
+	VMOVUPS Y1, 32(R13)
+	VMOVUPS Y2, 64(R13)
+	VMOVUPS Y3, 96(R13)
+	LEAQ    (R11)(R8*8), R8
+	VMOVUPS Y0, (R8)
+	VMOVUPS Y1, 32(R8)
+	VMOVUPS Y2, 64(R8)
+	VMOVUPS Y3, 96(R8)
+	MOVQ    R12, R8
+	JMP     two_scaled
+
+two_scaled_done:
 blocks:
-	LEAQ    32(R8), R10
-	CMPQ    R10, R9
-	JG      blocks_done
-	TESTQ   SI, SI
-	JNZ     blocks_weighted
-	MOVQ    DX, R11
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*8), R12
-	VMOVUPS (R12), Y0
-	VMOVUPS 32(R12), Y1
-	VMOVUPS 64(R12), Y2
-	VMOVUPS 96(R12), Y3
-	VMOVUPS 128(R12), Y4
-	VMOVUPS 160(R12), Y5
-	VMOVUPS 192(R12), Y6
-	VMOVUPS 224(R12), Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JE      blocks_plain_summed
+	LEAQ       32(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*8), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y0
+	VMOVUPS    32(R12), Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y2
+	VMOVUPS    96(R12), Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y4
+	VMOVUPS    160(R12), Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y6
+	VMOVUPS    224(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*8), R12
-	VMOVUPS (R12), Y8
-	VMOVUPS 32(R12), Y9
-	VADDPD  Y8, Y0, Y0
-	VADDPD  Y9, Y1, Y1
-	VMOVUPS 64(R12), Y8
-	VMOVUPS 96(R12), Y9
-	VADDPD  Y8, Y2, Y2
-	VADDPD  Y9, Y3, Y3
-	VMOVUPS 128(R12), Y8
-	VMOVUPS 160(R12), Y9
-	VADDPD  Y8, Y4, Y4
-	VADDPD  Y9, Y5, Y5
-	VMOVUPS 192(R12), Y8
-	VMOVUPS 224(R12), Y9
-	VADDPD  Y8, Y6, Y6
-	VADDPD  Y9, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JNE     blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*8), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y8
+	VMOVUPS    32(R12), Y9
+	VADDPD     Y8, Y0, Y0
+	VADDPD     Y9, Y1, Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y8
+	VMOVUPS    96(R12), Y9
+	VADDPD     Y8, Y2, Y2
+	VADDPD     Y9, Y3, Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y8
+	VMOVUPS    160(R12), Y9
+	VADDPD     Y8, Y4, Y4
+	VADDPD     Y9, Y5, Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y8
+	VMOVUPS    224(R12), Y9
+	VADDPD     Y8, Y6, Y6
+	VADDPD     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -441,18 +869,22 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*8), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y0
 	VMOVUPS      32(R13), Y1
 	VMULPD       Y10, Y0, Y0
 	VMULPD       Y10, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y2
 	VMOVUPS      96(R13), Y3
 	VMULPD       Y10, Y2, Y2
 	VMULPD       Y10, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y4
 	VMOVUPS      160(R13), Y5
 	VMULPD       Y10, Y4, Y4
 	VMULPD       Y10, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y6
 	VMOVUPS      224(R13), Y7
 	VMULPD       Y10, Y6, Y6
@@ -466,24 +898,28 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*8), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y8
 	VMOVUPS      32(R13), Y9
 	VMULPD       Y10, Y8, Y8
 	VADDPD       Y8, Y0, Y0
 	VMULPD       Y10, Y9, Y9
 	VADDPD       Y9, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y8
 	VMOVUPS      96(R13), Y9
 	VMULPD       Y10, Y8, Y8
 	VADDPD       Y8, Y2, Y2
 	VMULPD       Y10, Y9, Y9
 	VADDPD       Y9, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y8
 	VMOVUPS      160(R13), Y9
 	VMULPD       Y10, Y8, Y8
 	VADDPD       Y8, Y4, Y4
 	VMULPD       Y10, Y9, Y9
 	VADDPD       Y9, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y8
 	VMOVUPS      224(R13), Y9
 	VMULPD       Y10, Y8, Y8
@@ -520,23 +956,19 @@ blocks_multiply:
 	VMULPD Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPD $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	VCMPPD $0x03, Y1, Y1, Y8
-	VORPS  Y8, Y1, Y1
-	VCMPPD $0x03, Y2, Y2, Y8
-	VORPS  Y8, Y2, Y2
-	VCMPPD $0x03, Y3, Y3, Y8
-	VORPS  Y8, Y3, Y3
-	VCMPPD $0x03, Y4, Y4, Y8
-	VORPS  Y8, Y4, Y4
-	VCMPPD $0x03, Y5, Y5, Y8
-	VORPS  Y8, Y5, Y5
-	VCMPPD $0x03, Y6, Y6, Y8
-	VORPS  Y8, Y6, Y6
-	VCMPPD $0x03, Y7, Y7, Y8
-	VORPS  Y8, Y7, Y7
-	MOVQ   AX, R11
+	VCMPPD    $0x03, Y0, Y1, Y8
+	VCMPPD    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPD    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPD    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
+	MOVQ AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
@@ -619,9 +1051,13 @@ vectors_multiply:
 	VMULPD Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPD $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPD    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
+	MOVQ AX, R11
 
 vectors_store:
 	MOVQ    (R11), R12
@@ -697,9 +1133,13 @@ scalars_multiply:
 	VMULPD Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPD $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPD    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
+	MOVQ AX, R11
 
 scalars_store:
 	MOVQ   (R11), R12
@@ -715,8 +1155,70 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+two_weighted_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPD $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPD $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPD $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_weighted_mended
+
+two_plain_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPD $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPD $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPD $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_plain_mended
+
+two_scaled_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPD $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPD $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPD $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_scaled_mended
+
+blocks_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPD $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPD $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPD $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPD $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPD $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPD $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPD $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPD $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·foldFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -733,50 +1235,231 @@ TEXT ·foldFloat16(SB), NOSPLIT, $0-88
 	VBROADCASTSD scale+64(FP), Y11
 	VCVTPD2PSX   X11, X11
 	VBROADCASTSS X11, Y11
+	LEAQ         48(DX), R10
+	CMPQ         R10, BX
+	JNE          blocks
+	LEAQ         48(AX), R10
+	CMPQ         R10, CX
+	JNE          blocks
+	MOVQ         (DX), R10
+	CMPQ         R10, (AX)
+	JNE          blocks
+	MOVQ         24(DX), R11
+	CMPQ         R11, 24(AX)
+	JNE          blocks
+	CMPQ         DI, $0x01
+	JG           blocks
+	JE           two_scaled
+	TESTQ        SI, SI
+	JZ           two_plain
+	VBROADCASTSD (SI), Y10
+	VCVTPD2PSX   X10, X10
+	VBROADCASTSS X10, Y10
+	VBROADCASTSD 8(SI), Y15
+	VCVTPD2PSX   X15, X15
+	VBROADCASTSS X15, Y15
 
+two_weighted:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_weighted_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y0
+	VCVTPH2PS  16(R13), Y1
+	VMULPS     Y10, Y0, Y0
+	VMULPS     Y10, Y1, Y1
+	VCVTPH2PS  32(R13), Y2
+	VCVTPH2PS  48(R13), Y3
+	VMULPS     Y10, Y2, Y2
+	VMULPS     Y10, Y3, Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y8
+	VCVTPH2PS  16(R13), Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y0, Y0
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y1, Y1
+	VCVTPH2PS  32(R13), Y8
+	VCVTPH2PS  48(R13), Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y2, Y2
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_weighted_nan
+
+two_weighted_mended:
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPS2PH $0x00, Y2, X2
+	VCVTPS2PH $0x00, Y3, X3
+	LEAQ      (R10)(R8*2), R13
+	VMOVDQU   X0, (R13)
+	VMOVDQU   X1, 16(R13)
+	VMOVDQU   X2, 32(R13)
+	VMOVDQU   X3, 48(R13)
+	LEAQ      (R11)(R8*2), R8
+	VMOVDQU   X0, (R8)
+	VMOVDQU   X1, 16(R8)
+	VMOVDQU   X2, 32(R8)
+	VMOVDQU   X3, 48(R8)
+	MOVQ      R12, R8
+	JMP       two_weighted
+
+two_weighted_done:
+	JMP blocks
+
+two_plain:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_plain_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y0
+	VCVTPH2PS  16(R13), Y1
+	VCVTPH2PS  32(R13), Y2
+	VCVTPH2PS  48(R13), Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y8
+	VCVTPH2PS  16(R13), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VCVTPH2PS  32(R13), Y8
+	VCVTPH2PS  48(R13), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_plain_nan
+
+two_plain_mended:
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPS2PH $0x00, Y2, X2
+	VCVTPS2PH $0x00, Y3, X3
+	LEAQ      (R10)(R8*2), R13
+	VMOVDQU   X0, (R13)
+	VMOVDQU   X1, 16(R13)
+	VMOVDQU   X2, 32(R13)
+	VMOVDQU   X3, 48(R13)
+	LEAQ      (R11)(R8*2), R8
+	VMOVDQU   X0, (R8)
+	VMOVDQU   X1, 16(R8)
+	VMOVDQU   X2, 32(R8)
+	VMOVDQU   X3, 48(R8)
+	MOVQ      R12, R8
+	JMP       two_plain
+
+two_plain_done:
+	JMP blocks
+
+two_scaled:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_scaled_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y0
+	VCVTPH2PS  16(R13), Y1
+	VCVTPH2PS  32(R13), Y2
+	VCVTPH2PS  48(R13), Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VCVTPH2PS  (R13), Y8
+	VCVTPH2PS  16(R13), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VCVTPH2PS  32(R13), Y8
+	VCVTPH2PS  48(R13), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VMULPS     Y11, Y0, Y0
+	VMULPS     Y11, Y1, Y1
+	VMULPS     Y11, Y2, Y2
+	VMULPS     Y11, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_scaled_nan
+
+two_scaled_mended:
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPS2PH $0x00, Y1, X1
+	VCVTPS2PH $0x00, Y2, X2
+	VCVTPS2PH $0x00, Y3, X3
+	LEAQ      (R10)(R8*2), R13
+	VMOVDQU   X0, (R13)
+	VMOVDQU   X1, 16(R13)
+	VMOVDQU   X2, 32(R13)
+	VMOVDQU   X3, 48(R13)
+	LEAQ      (R11)(R8*2), R8
+	VMOVDQU   X0, (R8)
+	VMOVDQU   X1, 16(R8)
+	VMOVDQU   X2, 32(R8)
+	VMOVDQU   X3, 48(R8)
+	MOVQ      R12, R8
+	JMP       two_scaled
+
+two_scaled_done:
 blocks:
-	LEAQ      64(R8), R10
-	CMPQ      R10, R9
-	JG        blocks_done
-	TESTQ     SI, SI
-	JNZ       blocks_weighted
-	MOVQ      DX, R11
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VCVTPH2PS (R12), Y0
-	VCVTPH2PS 16(R12), Y1
-	VCVTPH2PS 32(R12), Y2
-	VCVTPH2PS 48(R12), Y3
-	VCVTPH2PS 64(R12), Y4
-	VCVTPH2PS 80(R12), Y5
-	VCVTPH2PS 96(R12), Y6
-	VCVTPH2PS 112(R12), Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JE        blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VCVTPH2PS  (R12), Y0
+	VCVTPH2PS  16(R12), Y1
+	VCVTPH2PS  32(R12), Y2
+	VCVTPH2PS  48(R12), Y3
+	PREFETCHT0 576(R12)
+	VCVTPH2PS  64(R12), Y4
+	VCVTPH2PS  80(R12), Y5
+	VCVTPH2PS  96(R12), Y6
+	VCVTPH2PS  112(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VCVTPH2PS (R12), Y8
-	VCVTPH2PS 16(R12), Y9
-	VADDPS    Y8, Y0, Y0
-	VADDPS    Y9, Y1, Y1
-	VCVTPH2PS 32(R12), Y8
-	VCVTPH2PS 48(R12), Y9
-	VADDPS    Y8, Y2, Y2
-	VADDPS    Y9, Y3, Y3
-	VCVTPH2PS 64(R12), Y8
-	VCVTPH2PS 80(R12), Y9
-	VADDPS    Y8, Y4, Y4
-	VADDPS    Y9, Y5, Y5
-	VCVTPH2PS 96(R12), Y8
-	VCVTPH2PS 112(R12), Y9
-	VADDPS    Y8, Y6, Y6
-	VADDPS    Y9, Y7, Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JNE       blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VCVTPH2PS  (R12), Y8
+	VCVTPH2PS  16(R12), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VCVTPH2PS  32(R12), Y8
+	VCVTPH2PS  48(R12), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 576(R12)
+	VCVTPH2PS  64(R12), Y8
+	VCVTPH2PS  80(R12), Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VCVTPH2PS  96(R12), Y8
+	VCVTPH2PS  112(R12), Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -790,6 +1473,7 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VCVTPH2PS    (R13), Y0
 	VCVTPH2PS    16(R13), Y1
 	VMULPS       Y10, Y0, Y0
@@ -798,6 +1482,7 @@ blocks_weighted:
 	VCVTPH2PS    48(R13), Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   576(R13)
 	VCVTPH2PS    64(R13), Y4
 	VCVTPH2PS    80(R13), Y5
 	VMULPS       Y10, Y4, Y4
@@ -817,6 +1502,7 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VCVTPH2PS    (R13), Y8
 	VCVTPH2PS    16(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -829,6 +1515,7 @@ blocks_weighted_source:
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   576(R13)
 	VCVTPH2PS    64(R13), Y8
 	VCVTPH2PS    80(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -871,22 +1558,18 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
-	VCMPPS    $0x03, Y1, Y1, Y8
-	VORPS     Y8, Y1, Y1
-	VCMPPS    $0x03, Y2, Y2, Y8
-	VORPS     Y8, Y2, Y2
-	VCMPPS    $0x03, Y3, Y3, Y8
-	VORPS     Y8, Y3, Y3
-	VCMPPS    $0x03, Y4, Y4, Y8
-	VORPS     Y8, Y4, Y4
-	VCMPPS    $0x03, Y5, Y5, Y8
-	VORPS     Y8, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y8
-	VORPS     Y8, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y8
-	VORPS     Y8, Y7, Y7
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	VCVTPS2PH $0x00, Y1, X1
 	VCVTPS2PH $0x00, Y2, X2
@@ -983,7 +1666,11 @@ vectors_multiply:
 
 vectors_pack:
 	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	MOVQ      AX, R11
 
@@ -1070,7 +1757,11 @@ scalars_multiply:
 
 scalars_pack:
 	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	MOVQ      AX, R11
 
@@ -1088,8 +1779,70 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+two_weighted_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_weighted_mended
+
+two_plain_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_plain_mended
+
+two_scaled_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	JMP    two_scaled_mended
+
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·foldBFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -1110,58 +1863,287 @@ TEXT ·foldBFloat16(SB), NOSPLIT, $0-88
 	VPSRLD       $0x1f, Y14, Y12
 	VPSRLD       $0x11, Y14, Y13
 	VPSLLD       $0x10, Y14, Y14
+	LEAQ         48(DX), R10
+	CMPQ         R10, BX
+	JNE          blocks
+	LEAQ         48(AX), R10
+	CMPQ         R10, CX
+	JNE          blocks
+	MOVQ         (DX), R10
+	CMPQ         R10, (AX)
+	JNE          blocks
+	MOVQ         24(DX), R11
+	CMPQ         R11, 24(AX)
+	JNE          blocks
+	CMPQ         DI, $0x01
+	JG           blocks
+	JE           two_scaled
+	TESTQ        SI, SI
+	JZ           two_plain
+	VBROADCASTSD (SI), Y10
+	VCVTPD2PSX   X10, X10
+	VBROADCASTSS X10, Y10
+	VBROADCASTSD 8(SI), Y15
+	VCVTPD2PSX   X15, X15
+	VBROADCASTSS X15, Y15
 
+two_weighted:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_weighted_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y1
+	VPSLLD     $0x10, Y1, Y0
+	VPAND      Y14, Y1, Y1
+	VMULPS     Y10, Y0, Y0
+	VMULPS     Y10, Y1, Y1
+	VMOVDQU    32(R13), Y3
+	VPSLLD     $0x10, Y3, Y2
+	VPAND      Y14, Y3, Y3
+	VMULPS     Y10, Y2, Y2
+	VMULPS     Y10, Y3, Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y0, Y0
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y1, Y1
+	VMOVDQU    32(R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VMULPS     Y15, Y8, Y8
+	VADDPS     Y8, Y2, Y2
+	VMULPS     Y15, Y9, Y9
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_weighted_nan
+
+two_weighted_mended:
+	VPSRLD   $0x10, Y0, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y0, Y0
+	VPADDD   Y8, Y0, Y0
+	VPSRLD   $0x10, Y1, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y1, Y1
+	VPADDD   Y8, Y1, Y1
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y2, Y2
+	VPADDD   Y8, Y2, Y2
+	VPSRLD   $0x10, Y3, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y3, Y3
+	VPADDD   Y8, Y3, Y3
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	LEAQ     (R10)(R8*2), R13
+	VMOVDQU  Y0, (R13)
+	VMOVDQU  Y2, 32(R13)
+	LEAQ     (R11)(R8*2), R8
+	VMOVDQU  Y0, (R8)
+	VMOVDQU  Y2, 32(R8)
+	MOVQ     R12, R8
+	JMP      two_weighted
+
+two_weighted_done:
+	JMP blocks
+
+two_plain:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_plain_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y1
+	VPSLLD     $0x10, Y1, Y0
+	VPAND      Y14, Y1, Y1
+	VMOVDQU    32(R13), Y3
+	VPSLLD     $0x10, Y3, Y2
+	VPAND      Y14, Y3, Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VMOVDQU    32(R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_plain_nan
+
+two_plain_mended:
+	VPSRLD   $0x10, Y0, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y0, Y0
+	VPADDD   Y8, Y0, Y0
+	VPSRLD   $0x10, Y1, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y1, Y1
+	VPADDD   Y8, Y1, Y1
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y2, Y2
+	VPADDD   Y8, Y2, Y2
+	VPSRLD   $0x10, Y3, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y3, Y3
+	VPADDD   Y8, Y3, Y3
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	LEAQ     (R10)(R8*2), R13
+	VMOVDQU  Y0, (R13)
+	VMOVDQU  Y2, 32(R13)
+	LEAQ     (R11)(R8*2), R8
+	VMOVDQU  Y0, (R8)
+	VMOVDQU  Y2, 32(R8)
+	MOVQ     R12, R8
+	JMP      two_plain
+
+two_plain_done:
+	JMP blocks
+
+two_scaled:
+	LEAQ       32(R8), R12
+	CMPQ       R12, R9
+	JG         two_scaled_done
+	LEAQ       (R10)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y1
+	VPSLLD     $0x10, Y1, Y0
+	VPAND      Y14, Y1, Y1
+	VMOVDQU    32(R13), Y3
+	VPSLLD     $0x10, Y3, Y2
+	VPAND      Y14, Y3, Y3
+	LEAQ       (R11)(R8*2), R13
+	PREFETCHT0 512(R13)
+	VMOVDQU    (R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VMOVDQU    32(R13), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	VMULPS     Y11, Y0, Y0
+	VMULPS     Y11, Y1, Y1
+	VMULPS     Y11, Y2, Y2
+	VMULPS     Y11, Y3, Y3
+	VCMPPS     $0x03, Y0, Y1, Y8
+	VCMPPS     $0x03, Y2, Y3, Y9
+	VORPS      Y9, Y8, Y8
+	VMOVMSKPS  Y8, R13
+	TESTL      R13, R13
+	JNZ        two_scaled_nan
+
+two_scaled_mended:
+	VPSRLD   $0x10, Y0, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y0, Y0
+	VPADDD   Y8, Y0, Y0
+	VPSRLD   $0x10, Y1, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y1, Y1
+	VPADDD   Y8, Y1, Y1
+	VPSRLD   $0x10, Y0, Y0
+	VPBLENDW $0xaa, Y1, Y0, Y0
+	VPSRLD   $0x10, Y2, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y2, Y2
+	VPADDD   Y8, Y2, Y2
+	VPSRLD   $0x10, Y3, Y8
+	VPAND    Y12, Y8, Y8
+	VPADDD   Y13, Y3, Y3
+	VPADDD   Y8, Y3, Y3
+	VPSRLD   $0x10, Y2, Y2
+	VPBLENDW $0xaa, Y3, Y2, Y2
+	LEAQ     (R10)(R8*2), R13
+	VMOVDQU  Y0, (R13)
+	VMOVDQU  Y2, 32(R13)
+	LEAQ     (R11)(R8*2), R8
+	VMOVDQU  Y0, (R8)
+	VMOVDQU  Y2, 32(R8)
+	MOVQ     R12, R8
+	JMP      two_scaled
+
+two_scaled_done:
 blocks:
-	LEAQ    64(R8), R10
-	CMPQ    R10, R9
-	JG      blocks_done
-	TESTQ   SI, SI
-	JNZ     blocks_weighted
-	MOVQ    DX, R11
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*2), R12
-	VMOVDQU (R12), Y1
-	VPSLLD  $0x10, Y1, Y0
-	VPAND   Y14, Y1, Y1
-	VMOVDQU 32(R12), Y3
-	VPSLLD  $0x10, Y3, Y2
-	VPAND   Y14, Y3, Y3
-	VMOVDQU 64(R12), Y5
-	VPSLLD  $0x10, Y5, Y4
-	VPAND   Y14, Y5, Y5
-	VMOVDQU 96(R12), Y7
-	VPSLLD  $0x10, Y7, Y6
-	VPAND   Y14, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JE      blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VMOVDQU    (R12), Y1
+	VPSLLD     $0x10, Y1, Y0
+	VPAND      Y14, Y1, Y1
+	VMOVDQU    32(R12), Y3
+	VPSLLD     $0x10, Y3, Y2
+	VPAND      Y14, Y3, Y3
+	PREFETCHT0 576(R12)
+	VMOVDQU    64(R12), Y5
+	VPSLLD     $0x10, Y5, Y4
+	VPAND      Y14, Y5, Y5
+	VMOVDQU    96(R12), Y7
+	VPSLLD     $0x10, Y7, Y6
+	VPAND      Y14, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*2), R12
-	VMOVDQU (R12), Y9
-	VPSLLD  $0x10, Y9, Y8
-	VPAND   Y14, Y9, Y9
-	VADDPS  Y8, Y0, Y0
-	VADDPS  Y9, Y1, Y1
-	VMOVDQU 32(R12), Y9
-	VPSLLD  $0x10, Y9, Y8
-	VPAND   Y14, Y9, Y9
-	VADDPS  Y8, Y2, Y2
-	VADDPS  Y9, Y3, Y3
-	VMOVDQU 64(R12), Y9
-	VPSLLD  $0x10, Y9, Y8
-	VPAND   Y14, Y9, Y9
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VMOVDQU 96(R12), Y9
-	VPSLLD  $0x10, Y9, Y8
-	VPAND   Y14, Y9, Y9
-	VADDPS  Y8, Y6, Y6
-	VADDPS  Y9, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JNE     blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VMOVDQU    (R12), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VMOVDQU    32(R12), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 576(R12)
+	VMOVDQU    64(R12), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VMOVDQU    96(R12), Y9
+	VPSLLD     $0x10, Y9, Y8
+	VPAND      Y14, Y9, Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -1175,6 +2157,7 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VMOVDQU      (R13), Y1
 	VPSLLD       $0x10, Y1, Y0
 	VPAND        Y14, Y1, Y1
@@ -1185,6 +2168,7 @@ blocks_weighted:
 	VPAND        Y14, Y3, Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   576(R13)
 	VMOVDQU      64(R13), Y5
 	VPSLLD       $0x10, Y5, Y4
 	VPAND        Y14, Y5, Y5
@@ -1206,6 +2190,7 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VMOVDQU      (R13), Y9
 	VPSLLD       $0x10, Y9, Y8
 	VPAND        Y14, Y9, Y9
@@ -1220,6 +2205,7 @@ blocks_weighted_source:
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   576(R13)
 	VMOVDQU      64(R13), Y9
 	VPSLLD       $0x10, Y9, Y8
 	VPAND        Y14, Y9, Y9
@@ -1264,60 +2250,56 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS   $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
 	VPSRLD   $0x10, Y0, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y0, Y0
 	VPADDD   Y8, Y0, Y0
-	VPOR     Y9, Y0, Y0
-	VCMPPS   $0x03, Y1, Y1, Y9
 	VPSRLD   $0x10, Y1, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y1, Y1
 	VPADDD   Y8, Y1, Y1
-	VPOR     Y9, Y1, Y1
 	VPSRLD   $0x10, Y0, Y0
 	VPBLENDW $0xaa, Y1, Y0, Y0
-	VCMPPS   $0x03, Y2, Y2, Y9
 	VPSRLD   $0x10, Y2, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y2, Y2
 	VPADDD   Y8, Y2, Y2
-	VPOR     Y9, Y2, Y2
-	VCMPPS   $0x03, Y3, Y3, Y9
 	VPSRLD   $0x10, Y3, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y3, Y3
 	VPADDD   Y8, Y3, Y3
-	VPOR     Y9, Y3, Y3
 	VPSRLD   $0x10, Y2, Y2
 	VPBLENDW $0xaa, Y3, Y2, Y2
-	VCMPPS   $0x03, Y4, Y4, Y9
 	VPSRLD   $0x10, Y4, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y4, Y4
 	VPADDD   Y8, Y4, Y4
-	VPOR     Y9, Y4, Y4
-	VCMPPS   $0x03, Y5, Y5, Y9
 	VPSRLD   $0x10, Y5, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y5, Y5
 	VPADDD   Y8, Y5, Y5
-	VPOR     Y9, Y5, Y5
 	VPSRLD   $0x10, Y4, Y4
 	VPBLENDW $0xaa, Y5, Y4, Y4
-	VCMPPS   $0x03, Y6, Y6, Y9
 	VPSRLD   $0x10, Y6, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y6, Y6
 	VPADDD   Y8, Y6, Y6
-	VPOR     Y9, Y6, Y6
-	VCMPPS   $0x03, Y7, Y7, Y9
 	VPSRLD   $0x10, Y7, Y8
 	VPAND    Y12, Y8, Y8
 	VPADDD   Y13, Y7, Y7
 	VPADDD   Y8, Y7, Y7
-	VPOR     Y9, Y7, Y7
 	VPSRLD   $0x10, Y6, Y6
 	VPBLENDW $0xaa, Y7, Y6, Y6
 	MOVQ     AX, R11
@@ -1407,12 +2389,16 @@ vectors_multiply:
 	VMULPS Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPS       $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
 	VPSRLD       $0x10, Y0, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y0, Y0
 	VPADDD       Y8, Y0, Y0
-	VPOR         Y9, Y0, Y0
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X8
 	VPACKUSDW    X8, X0, X0
@@ -1504,12 +2490,16 @@ scalars_multiply:
 	VMULPS Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPS       $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
 	VPSRLD       $0x10, Y0, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y0, Y0
 	VPADDD       Y8, Y0, Y0
-	VPOR         Y9, Y0, Y0
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X8
 	VPACKUSDW    X8, X0, X0
@@ -1529,8 +2519,114 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+two_weighted_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y3, Y3
+	JMP    two_weighted_mended
+
+two_plain_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y3, Y3
+	JMP    two_plain_mended
+
+two_scaled_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y3, Y3
+	JMP    two_scaled_mended
+
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldToFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·foldToFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -1549,48 +2645,56 @@ TEXT ·foldToFloat16(SB), NOSPLIT, $0-88
 	VBROADCASTSS X11, Y11
 
 blocks:
-	LEAQ    64(R8), R10
-	CMPQ    R10, R9
-	JG      blocks_done
-	TESTQ   SI, SI
-	JNZ     blocks_weighted
-	MOVQ    DX, R11
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y0
-	VMOVUPS 32(R12), Y1
-	VMOVUPS 64(R12), Y2
-	VMOVUPS 96(R12), Y3
-	VMOVUPS 128(R12), Y4
-	VMOVUPS 160(R12), Y5
-	VMOVUPS 192(R12), Y6
-	VMOVUPS 224(R12), Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JE      blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y0
+	VMOVUPS    32(R12), Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y2
+	VMOVUPS    96(R12), Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y4
+	VMOVUPS    160(R12), Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y6
+	VMOVUPS    224(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y8
-	VMOVUPS 32(R12), Y9
-	VADDPS  Y8, Y0, Y0
-	VADDPS  Y9, Y1, Y1
-	VMOVUPS 64(R12), Y8
-	VMOVUPS 96(R12), Y9
-	VADDPS  Y8, Y2, Y2
-	VADDPS  Y9, Y3, Y3
-	VMOVUPS 128(R12), Y8
-	VMOVUPS 160(R12), Y9
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 192(R12), Y8
-	VMOVUPS 224(R12), Y9
-	VADDPS  Y8, Y6, Y6
-	VADDPS  Y9, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JNE     blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y8
+	VMOVUPS    32(R12), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y8
+	VMOVUPS    96(R12), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y8
+	VMOVUPS    160(R12), Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y8
+	VMOVUPS    224(R12), Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -1604,18 +2708,22 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y0
 	VMOVUPS      32(R13), Y1
 	VMULPS       Y10, Y0, Y0
 	VMULPS       Y10, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y2
 	VMOVUPS      96(R13), Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y4
 	VMOVUPS      160(R13), Y5
 	VMULPS       Y10, Y4, Y4
 	VMULPS       Y10, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y6
 	VMOVUPS      224(R13), Y7
 	VMULPS       Y10, Y6, Y6
@@ -1631,24 +2739,28 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y8
 	VMOVUPS      32(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y0, Y0
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y8
 	VMOVUPS      96(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y8
 	VMOVUPS      160(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y4, Y4
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y8
 	VMOVUPS      224(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -1685,22 +2797,18 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
-	VCMPPS    $0x03, Y1, Y1, Y8
-	VORPS     Y8, Y1, Y1
-	VCMPPS    $0x03, Y2, Y2, Y8
-	VORPS     Y8, Y2, Y2
-	VCMPPS    $0x03, Y3, Y3, Y8
-	VORPS     Y8, Y3, Y3
-	VCMPPS    $0x03, Y4, Y4, Y8
-	VORPS     Y8, Y4, Y4
-	VCMPPS    $0x03, Y5, Y5, Y8
-	VORPS     Y8, Y5, Y5
-	VCMPPS    $0x03, Y6, Y6, Y8
-	VORPS     Y8, Y6, Y6
-	VCMPPS    $0x03, Y7, Y7, Y8
-	VORPS     Y8, Y7, Y7
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	VCVTPS2PH $0x00, Y1, X1
 	VCVTPS2PH $0x00, Y2, X2
@@ -1797,7 +2905,11 @@ vectors_multiply:
 
 vectors_pack:
 	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	MOVQ      AX, R11
 
@@ -1880,7 +2992,11 @@ scalars_multiply:
 
 scalars_pack:
 	VCMPPS    $0x03, Y0, Y0, Y8
-	VORPS     Y8, Y0, Y0
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
 	VCVTPS2PH $0x00, Y0, X0
 	MOVQ      AX, R11
 
@@ -1898,8 +3014,37 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldToBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·foldToBFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -1922,48 +3067,56 @@ TEXT ·foldToBFloat16(SB), NOSPLIT, $0-88
 	VPSLLD       $0x10, Y14, Y14
 
 blocks:
-	LEAQ    64(R8), R10
-	CMPQ    R10, R9
-	JG      blocks_done
-	TESTQ   SI, SI
-	JNZ     blocks_weighted
-	MOVQ    DX, R11
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y0
-	VMOVUPS 32(R12), Y1
-	VMOVUPS 64(R12), Y2
-	VMOVUPS 96(R12), Y3
-	VMOVUPS 128(R12), Y4
-	VMOVUPS 160(R12), Y5
-	VMOVUPS 192(R12), Y6
-	VMOVUPS 224(R12), Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JE      blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y0
+	VMOVUPS    32(R12), Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y2
+	VMOVUPS    96(R12), Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y4
+	VMOVUPS    160(R12), Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y6
+	VMOVUPS    224(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ    (R11), R12
-	LEAQ    (R12)(R8*4), R12
-	VMOVUPS (R12), Y8
-	VMOVUPS 32(R12), Y9
-	VADDPS  Y8, Y0, Y0
-	VADDPS  Y9, Y1, Y1
-	VMOVUPS 64(R12), Y8
-	VMOVUPS 96(R12), Y9
-	VADDPS  Y8, Y2, Y2
-	VADDPS  Y9, Y3, Y3
-	VMOVUPS 128(R12), Y8
-	VMOVUPS 160(R12), Y9
-	VADDPS  Y8, Y4, Y4
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 192(R12), Y8
-	VMOVUPS 224(R12), Y9
-	VADDPS  Y8, Y6, Y6
-	VADDPS  Y9, Y7, Y7
-	ADDQ    $0x18, R11
-	CMPQ    R11, BX
-	JNE     blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*4), R12
+	PREFETCHT0 512(R12)
+	VMOVUPS    (R12), Y8
+	VMOVUPS    32(R12), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	PREFETCHT0 576(R12)
+	VMOVUPS    64(R12), Y8
+	VMOVUPS    96(R12), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 640(R12)
+	VMOVUPS    128(R12), Y8
+	VMOVUPS    160(R12), Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	PREFETCHT0 704(R12)
+	VMOVUPS    192(R12), Y8
+	VMOVUPS    224(R12), Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -1977,18 +3130,22 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y0
 	VMOVUPS      32(R13), Y1
 	VMULPS       Y10, Y0, Y0
 	VMULPS       Y10, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y2
 	VMOVUPS      96(R13), Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y4
 	VMOVUPS      160(R13), Y5
 	VMULPS       Y10, Y4, Y4
 	VMULPS       Y10, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y6
 	VMOVUPS      224(R13), Y7
 	VMULPS       Y10, Y6, Y6
@@ -2004,24 +3161,28 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*4), R13
+	PREFETCHT0   512(R13)
 	VMOVUPS      (R13), Y8
 	VMOVUPS      32(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y0, Y0
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y1, Y1
+	PREFETCHT0   576(R13)
 	VMOVUPS      64(R13), Y8
 	VMOVUPS      96(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   640(R13)
 	VMOVUPS      128(R13), Y8
 	VMOVUPS      160(R13), Y9
 	VMULPS       Y10, Y8, Y8
 	VADDPS       Y8, Y4, Y4
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y5, Y5
+	PREFETCHT0   704(R13)
 	VMOVUPS      192(R13), Y8
 	VMOVUPS      224(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -2058,75 +3219,71 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS       $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
 	VPSRLD       $0x10, Y0, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y0, Y0
 	VPADDD       Y8, Y0, Y0
-	VPOR         Y9, Y0, Y0
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X8
 	VPACKUSDW    X8, X0, X0
-	VCMPPS       $0x03, Y1, Y1, Y9
 	VPSRLD       $0x10, Y1, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y1, Y1
 	VPADDD       Y8, Y1, Y1
-	VPOR         Y9, Y1, Y1
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X8
 	VPACKUSDW    X8, X1, X1
-	VCMPPS       $0x03, Y2, Y2, Y9
 	VPSRLD       $0x10, Y2, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y2, Y2
 	VPADDD       Y8, Y2, Y2
-	VPOR         Y9, Y2, Y2
 	VPSRLD       $0x10, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X8
 	VPACKUSDW    X8, X2, X2
-	VCMPPS       $0x03, Y3, Y3, Y9
 	VPSRLD       $0x10, Y3, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y3, Y3
 	VPADDD       Y8, Y3, Y3
-	VPOR         Y9, Y3, Y3
 	VPSRLD       $0x10, Y3, Y3
 	VEXTRACTI128 $0x01, Y3, X8
 	VPACKUSDW    X8, X3, X3
-	VCMPPS       $0x03, Y4, Y4, Y9
 	VPSRLD       $0x10, Y4, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y4, Y4
 	VPADDD       Y8, Y4, Y4
-	VPOR         Y9, Y4, Y4
 	VPSRLD       $0x10, Y4, Y4
 	VEXTRACTI128 $0x01, Y4, X8
 	VPACKUSDW    X8, X4, X4
-	VCMPPS       $0x03, Y5, Y5, Y9
 	VPSRLD       $0x10, Y5, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y5, Y5
 	VPADDD       Y8, Y5, Y5
-	VPOR         Y9, Y5, Y5
 	VPSRLD       $0x10, Y5, Y5
 	VEXTRACTI128 $0x01, Y5, X8
 	VPACKUSDW    X8, X5, X5
-	VCMPPS       $0x03, Y6, Y6, Y9
 	VPSRLD       $0x10, Y6, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y6, Y6
 	VPADDD       Y8, Y6, Y6
-	VPOR         Y9, Y6, Y6
 	VPSRLD       $0x10, Y6, Y6
 	VEXTRACTI128 $0x01, Y6, X8
 	VPACKUSDW    X8, X6, X6
-	VCMPPS       $0x03, Y7, Y7, Y9
 	VPSRLD       $0x10, Y7, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y7, Y7
 	VPADDD       Y8, Y7, Y7
-	VPOR         Y9, Y7, Y7
 	VPSRLD       $0x10, Y7, Y7
 	VEXTRACTI128 $0x01, Y7, X8
 	VPACKUSDW    X8, X7, X7
@@ -2217,12 +3374,16 @@ vectors_multiply:
 	VMULPS Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPS       $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
 	VPSRLD       $0x10, Y0, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y0, Y0
 	VPADDD       Y8, Y0, Y0
-	VPOR         Y9, Y0, Y0
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X8
 	VPACKUSDW    X8, X0, X0
@@ -2306,12 +3467,16 @@ scalars_multiply:
 	VMULPS Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPS       $0x03, Y0, Y0, Y9
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
 	VPSRLD       $0x10, Y0, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y0, Y0
 	VPADDD       Y8, Y0, Y0
-	VPOR         Y9, Y0, Y0
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X8
 	VPACKUSDW    X8, X0, X0
@@ -2331,8 +3496,57 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VPANDN Y9, Y14, Y9
+	VPXOR  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldFromFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·foldFromFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -2351,48 +3565,52 @@ TEXT ·foldFromFloat16(SB), NOSPLIT, $0-88
 	VBROADCASTSS X11, Y11
 
 blocks:
-	LEAQ      64(R8), R10
-	CMPQ      R10, R9
-	JG        blocks_done
-	TESTQ     SI, SI
-	JNZ       blocks_weighted
-	MOVQ      DX, R11
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VCVTPH2PS (R12), Y0
-	VCVTPH2PS 16(R12), Y1
-	VCVTPH2PS 32(R12), Y2
-	VCVTPH2PS 48(R12), Y3
-	VCVTPH2PS 64(R12), Y4
-	VCVTPH2PS 80(R12), Y5
-	VCVTPH2PS 96(R12), Y6
-	VCVTPH2PS 112(R12), Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JE        blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VCVTPH2PS  (R12), Y0
+	VCVTPH2PS  16(R12), Y1
+	VCVTPH2PS  32(R12), Y2
+	VCVTPH2PS  48(R12), Y3
+	PREFETCHT0 576(R12)
+	VCVTPH2PS  64(R12), Y4
+	VCVTPH2PS  80(R12), Y5
+	VCVTPH2PS  96(R12), Y6
+	VCVTPH2PS  112(R12), Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VCVTPH2PS (R12), Y8
-	VCVTPH2PS 16(R12), Y9
-	VADDPS    Y8, Y0, Y0
-	VADDPS    Y9, Y1, Y1
-	VCVTPH2PS 32(R12), Y8
-	VCVTPH2PS 48(R12), Y9
-	VADDPS    Y8, Y2, Y2
-	VADDPS    Y9, Y3, Y3
-	VCVTPH2PS 64(R12), Y8
-	VCVTPH2PS 80(R12), Y9
-	VADDPS    Y8, Y4, Y4
-	VADDPS    Y9, Y5, Y5
-	VCVTPH2PS 96(R12), Y8
-	VCVTPH2PS 112(R12), Y9
-	VADDPS    Y8, Y6, Y6
-	VADDPS    Y9, Y7, Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JNE       blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VCVTPH2PS  (R12), Y8
+	VCVTPH2PS  16(R12), Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VCVTPH2PS  32(R12), Y8
+	VCVTPH2PS  48(R12), Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 576(R12)
+	VCVTPH2PS  64(R12), Y8
+	VCVTPH2PS  80(R12), Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VCVTPH2PS  96(R12), Y8
+	VCVTPH2PS  112(R12), Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -2406,6 +3624,7 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VCVTPH2PS    (R13), Y0
 	VCVTPH2PS    16(R13), Y1
 	VMULPS       Y10, Y0, Y0
@@ -2414,6 +3633,7 @@ blocks_weighted:
 	VCVTPH2PS    48(R13), Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   576(R13)
 	VCVTPH2PS    64(R13), Y4
 	VCVTPH2PS    80(R13), Y5
 	VMULPS       Y10, Y4, Y4
@@ -2433,6 +3653,7 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VCVTPH2PS    (R13), Y8
 	VCVTPH2PS    16(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -2445,6 +3666,7 @@ blocks_weighted_source:
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   576(R13)
 	VCVTPH2PS    64(R13), Y8
 	VCVTPH2PS    80(R13), Y9
 	VMULPS       Y10, Y8, Y8
@@ -2487,23 +3709,19 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	VCMPPS $0x03, Y1, Y1, Y8
-	VORPS  Y8, Y1, Y1
-	VCMPPS $0x03, Y2, Y2, Y8
-	VORPS  Y8, Y2, Y2
-	VCMPPS $0x03, Y3, Y3, Y8
-	VORPS  Y8, Y3, Y3
-	VCMPPS $0x03, Y4, Y4, Y8
-	VORPS  Y8, Y4, Y4
-	VCMPPS $0x03, Y5, Y5, Y8
-	VORPS  Y8, Y5, Y5
-	VCMPPS $0x03, Y6, Y6, Y8
-	VORPS  Y8, Y6, Y6
-	VCMPPS $0x03, Y7, Y7, Y8
-	VORPS  Y8, Y7, Y7
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
+	MOVQ AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
@@ -2590,9 +3808,13 @@ vectors_multiply:
 	VMULPS Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
+	MOVQ AX, R11
 
 vectors_store:
 	MOVQ    (R11), R12
@@ -2676,9 +3898,13 @@ scalars_multiply:
 	VMULPS Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
+	MOVQ AX, R11
 
 scalars_store:
 	MOVQ   (R11), R12
@@ -2694,8 +3920,37 @@ scalars_done:
 	VZEROUPPER
 	RET
 
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
+
 // func foldFromBFloat16(dsts [][]byte, srcs [][]byte, factors *float64, finish int, scale float64, start int, end int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·foldFromBFloat16(SB), NOSPLIT, $0-88
 	MOVQ         dsts_base+0(FP), AX
 	MOVQ         dsts_len+8(FP), CX
@@ -2714,64 +3969,68 @@ TEXT ·foldFromBFloat16(SB), NOSPLIT, $0-88
 	VBROADCASTSS X11, Y11
 
 blocks:
-	LEAQ      64(R8), R10
-	CMPQ      R10, R9
-	JG        blocks_done
-	TESTQ     SI, SI
-	JNZ       blocks_weighted
-	MOVQ      DX, R11
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VPMOVZXWD (R12), Y0
-	VPSLLD    $0x10, Y0, Y0
-	VPMOVZXWD 16(R12), Y1
-	VPSLLD    $0x10, Y1, Y1
-	VPMOVZXWD 32(R12), Y2
-	VPSLLD    $0x10, Y2, Y2
-	VPMOVZXWD 48(R12), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VPMOVZXWD 64(R12), Y4
-	VPSLLD    $0x10, Y4, Y4
-	VPMOVZXWD 80(R12), Y5
-	VPSLLD    $0x10, Y5, Y5
-	VPMOVZXWD 96(R12), Y6
-	VPSLLD    $0x10, Y6, Y6
-	VPMOVZXWD 112(R12), Y7
-	VPSLLD    $0x10, Y7, Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JE        blocks_plain_summed
+	LEAQ       64(R8), R10
+	CMPQ       R10, R9
+	JG         blocks_done
+	TESTQ      SI, SI
+	JNZ        blocks_weighted
+	MOVQ       DX, R11
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VPMOVZXWD  (R12), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VPMOVZXWD  16(R12), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VPMOVZXWD  32(R12), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VPMOVZXWD  48(R12), Y3
+	VPSLLD     $0x10, Y3, Y3
+	PREFETCHT0 576(R12)
+	VPMOVZXWD  64(R12), Y4
+	VPSLLD     $0x10, Y4, Y4
+	VPMOVZXWD  80(R12), Y5
+	VPSLLD     $0x10, Y5, Y5
+	VPMOVZXWD  96(R12), Y6
+	VPSLLD     $0x10, Y6, Y6
+	VPMOVZXWD  112(R12), Y7
+	VPSLLD     $0x10, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JE         blocks_plain_summed
 
 blocks_plain_source:
-	MOVQ      (R11), R12
-	LEAQ      (R12)(R8*2), R12
-	VPMOVZXWD (R12), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 16(R12), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VADDPS    Y8, Y0, Y0
-	VADDPS    Y9, Y1, Y1
-	VPMOVZXWD 32(R12), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 48(R12), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VADDPS    Y8, Y2, Y2
-	VADDPS    Y9, Y3, Y3
-	VPMOVZXWD 64(R12), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 80(R12), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VADDPS    Y8, Y4, Y4
-	VADDPS    Y9, Y5, Y5
-	VPMOVZXWD 96(R12), Y8
-	VPSLLD    $0x10, Y8, Y8
-	VPMOVZXWD 112(R12), Y9
-	VPSLLD    $0x10, Y9, Y9
-	VADDPS    Y8, Y6, Y6
-	VADDPS    Y9, Y7, Y7
-	ADDQ      $0x18, R11
-	CMPQ      R11, BX
-	JNE       blocks_plain_source
+	MOVQ       (R11), R12
+	LEAQ       (R12)(R8*2), R12
+	PREFETCHT0 512(R12)
+	VPMOVZXWD  (R12), Y8
+	VPSLLD     $0x10, Y8, Y8
+	VPMOVZXWD  16(R12), Y9
+	VPSLLD     $0x10, Y9, Y9
+	VADDPS     Y8, Y0, Y0
+	VADDPS     Y9, Y1, Y1
+	VPMOVZXWD  32(R12), Y8
+	VPSLLD     $0x10, Y8, Y8
+	VPMOVZXWD  48(R12), Y9
+	VPSLLD     $0x10, Y9, Y9
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y9, Y3, Y3
+	PREFETCHT0 576(R12)
+	VPMOVZXWD  64(R12), Y8
+	VPSLLD     $0x10, Y8, Y8
+	VPMOVZXWD  80(R12), Y9
+	VPSLLD     $0x10, Y9, Y9
+	VADDPS     Y8, Y4, Y4
+	VADDPS     Y9, Y5, Y5
+	VPMOVZXWD  96(R12), Y8
+	VPSLLD     $0x10, Y8, Y8
+	VPMOVZXWD  112(R12), Y9
+	VPSLLD     $0x10, Y9, Y9
+	VADDPS     Y8, Y6, Y6
+	VADDPS     Y9, Y7, Y7
+	ADDQ       $0x18, R11
+	CMPQ       R11, BX
+	JNE        blocks_plain_source
 
 blocks_plain_summed:
 	JMP blocks_finish
@@ -2785,6 +4044,7 @@ blocks_weighted:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VPMOVZXWD    (R13), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VPMOVZXWD    16(R13), Y1
@@ -2797,6 +4057,7 @@ blocks_weighted:
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y10, Y2, Y2
 	VMULPS       Y10, Y3, Y3
+	PREFETCHT0   576(R13)
 	VPMOVZXWD    64(R13), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VPMOVZXWD    80(R13), Y5
@@ -2820,6 +4081,7 @@ blocks_weighted_source:
 	ADDQ         $0x08, R12
 	MOVQ         (R11), R13
 	LEAQ         (R13)(R8*2), R13
+	PREFETCHT0   512(R13)
 	VPMOVZXWD    (R13), Y8
 	VPSLLD       $0x10, Y8, Y8
 	VPMOVZXWD    16(R13), Y9
@@ -2836,6 +4098,7 @@ blocks_weighted_source:
 	VADDPS       Y8, Y2, Y2
 	VMULPS       Y10, Y9, Y9
 	VADDPS       Y9, Y3, Y3
+	PREFETCHT0   576(R13)
 	VPMOVZXWD    64(R13), Y8
 	VPSLLD       $0x10, Y8, Y8
 	VPMOVZXWD    80(R13), Y9
@@ -2882,23 +4145,19 @@ blocks_multiply:
 	VMULPS Y11, Y7, Y7
 
 blocks_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	VCMPPS $0x03, Y1, Y1, Y8
-	VORPS  Y8, Y1, Y1
-	VCMPPS $0x03, Y2, Y2, Y8
-	VORPS  Y8, Y2, Y2
-	VCMPPS $0x03, Y3, Y3, Y8
-	VORPS  Y8, Y3, Y3
-	VCMPPS $0x03, Y4, Y4, Y8
-	VORPS  Y8, Y4, Y4
-	VCMPPS $0x03, Y5, Y5, Y8
-	VORPS  Y8, Y5, Y5
-	VCMPPS $0x03, Y6, Y6, Y8
-	VORPS  Y8, Y6, Y6
-	VCMPPS $0x03, Y7, Y7, Y8
-	VORPS  Y8, Y7, Y7
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y1, Y8
+	VCMPPS    $0x03, Y2, Y3, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y4, Y5, Y9
+	VORPS     Y9, Y8, Y8
+	VCMPPS    $0x03, Y6, Y7, Y9
+	VORPS     Y9, Y8, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       blocks_nan
+
+blocks_mended:
+	MOVQ AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
@@ -2989,9 +4248,13 @@ vectors_multiply:
 	VMULPS Y11, Y0, Y0
 
 vectors_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       vectors_nan
+
+vectors_mended:
+	MOVQ AX, R11
 
 vectors_store:
 	MOVQ    (R11), R12
@@ -3079,9 +4342,13 @@ scalars_multiply:
 	VMULPS Y11, Y0, Y0
 
 scalars_pack:
-	VCMPPS $0x03, Y0, Y0, Y8
-	VORPS  Y8, Y0, Y0
-	MOVQ   AX, R11
+	VCMPPS    $0x03, Y0, Y0, Y8
+	VMOVMSKPS Y8, R11
+	TESTL     R11, R11
+	JNZ       scalars_nan
+
+scalars_mended:
+	MOVQ AX, R11
 
 scalars_store:
 	MOVQ   (R11), R12
@@ -3096,6 +4363,35 @@ scalars_store:
 scalars_done:
 	VZEROUPPER
 	RET
+
+blocks_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	VCMPPS $0x03, Y1, Y1, Y9
+	VORPS  Y9, Y1, Y1
+	VCMPPS $0x03, Y2, Y2, Y9
+	VORPS  Y9, Y2, Y2
+	VCMPPS $0x03, Y3, Y3, Y9
+	VORPS  Y9, Y3, Y3
+	VCMPPS $0x03, Y4, Y4, Y9
+	VORPS  Y9, Y4, Y4
+	VCMPPS $0x03, Y5, Y5, Y9
+	VORPS  Y9, Y5, Y5
+	VCMPPS $0x03, Y6, Y6, Y9
+	VORPS  Y9, Y6, Y6
+	VCMPPS $0x03, Y7, Y7, Y9
+	VORPS  Y9, Y7, Y7
+	JMP    blocks_mended
+
+vectors_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    vectors_mended
+
+scalars_nan:
+	VCMPPS $0x03, Y0, Y0, Y9
+	VORPS  Y9, Y0, Y0
+	JMP    scalars_mended
 
 // func allFinite32(s *float32, n int) bool
 // Requires: AVX

@@ -134,6 +134,14 @@ func checkReduce(t *testing.T, rng *rand.Rand, typ Type, op Op, n, count int) {
 	for i := range untouched {
 		sameBits(t, originals[i], srcs[i], "source", count)
 	}
+
+	for i := range srcs {
+		copy(srcs[i], originals[i])
+	}
+	Reduce(typ, op, srcs, srcs, factors)
+	for _, src := range srcs {
+		sameBits(t, want, src, "allreduce", count)
+	}
 }
 
 func TestKernelsDoNotAllocate(t *testing.T) {

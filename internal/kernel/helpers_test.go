@@ -41,8 +41,10 @@ func awkward[T float](rng *rand.Rand, n int) []T {
 		0x1p-100, -0x1p-101, 0x1p-126, 0x1p-149, math.MaxFloat32, 0x1p-996, -0x1p-997, 0x1p-1022, 0x1p-1074,
 	}
 	s := make([]T, n)
+	// The assembly takes another path for a block that holds a NaN, so some arrays must have few.
+	rarity := []int{10, 300}[rng.IntN(2)]
 	for i := range s {
-		switch rng.IntN(10) {
+		switch rng.IntN(rarity) {
 		case 0:
 			s[i] = T(edges[rng.IntN(len(edges))])
 		case 1:

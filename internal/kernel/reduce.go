@@ -35,7 +35,8 @@ func Reduce(t Type, op Op, dsts, srcs [][]byte, factors []float64) {
 	case Complex128:
 		t = Float64
 	}
-	r := reduction{op: op, dsts: dsts, srcs: srcs, factors: factors}
+	var r reduction // A literal would be built aside and copied, which shows in the time of a small call.
+	r.op, r.dsts, r.srcs, r.factors = op, dsts, srcs, factors
 	if !r.accelerated(t) {
 		r.portable(t)
 	}
