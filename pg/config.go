@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -46,8 +47,13 @@ type Config struct {
 	Debug DebugLevel
 	// Logger gets warnings, and what Debug asks for. Nil means silence.
 	Logger *zap.Logger `json:"-"`
+	// OnClose, unless nil, lets whoever opened Store close it. It is called once the group and all groups split or
+	// shrunk from it are closed, with the last one's failure or nil, and its error is added to that Close's.
+	OnClose func(failure error) error `json:"-"`
 
-	simulated bool // no other rank exists
+	simulated bool          // no other rank exists
+	parent    []int         // each rank's number in the group that this one came from
+	open      *atomic.Int64 // the groups that OnClose waits for
 }
 
 func (c Config) withDefaults() (Config, error) {
@@ -62,6 +68,9 @@ func (c Config) withDefaults() (Config, error) {
 		return c, invalidf("Backend is nil")
 	case c.Timeout < 0:
 		return c, invalidf("Timeout is negative: %v", c.Timeout)
+	}
+	if c.open == nil {
+		c.open = new(atomic.Int64)
 	}
 	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	if c.Logger == nil {

@@ -42,6 +42,7 @@ func connect(c Config, open func(index int, connector Connector, c Config) (Back
 	for index, connector := range c.connectors() {
 		own := c
 		own.Store = store.WithPrefix(c.Store, fmt.Sprint("backend", index))
+		own.OnClose, own.open = nil, nil // a backend may form groups of its own from this
 		backend, err := open(index, connector, own)
 		if err != nil {
 			for _, opened := range backends {

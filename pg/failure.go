@@ -22,7 +22,7 @@ func (g *Group) Abort(cause error) {
 	if cause == nil {
 		cause = errors.New("no cause given")
 	}
-	g.core.fail(g.core.gaveUp(cause))
+	_ = g.core.fail(g.core.gaveUp(cause))
 }
 
 // Err returns the failure that this rank has met, an ErrAborted after Close, and otherwise nil.
@@ -67,17 +67,23 @@ func (k *core) close(patience context.Context) error {
 	select {
 	case <-idle:
 	case <-patience.Done():
-		k.fail(k.gaveUp(errors.New("it closed the group during a call")))
+		_ = k.fail(k.gaveUp(errors.New("it closed the group during a call")))
 		<-idle
 	}
 	k.closing.Do(func() {
+		var failure error
 		k.failing.Lock()
-		k.failure.CompareAndSwap(nil, closedError())
+		if !k.failure.CompareAndSwap(nil, closedError()) {
+			failure = k.failure.Load()
+		}
 		k.failing.Unlock()
 		k.end()
 		k.watchdog.Wait()
 		for _, backend := range slices.Backward(k.backends) {
 			k.closeErr = errors.Join(k.closeErr, backend.Close())
+		}
+		if k.config.open.Add(-1) == 0 && k.config.OnClose != nil {
+			k.closeErr = errors.Join(k.closeErr, k.config.OnClose(failure))
 		}
 		if k.config.Debug >= DebugInfo {
 			k.log.Info("closed")

@@ -57,6 +57,7 @@ func newGroup(c Config, backends []Backend) *Group {
 	k.timeout.Store(int64(c.Timeout))
 	k.history.origin = time.Now()
 	k.life, k.end = context.WithCancel(context.Background())
+	c.open.Add(1)
 	k.watchdog.Go(k.watch)
 	if c.Debug >= DebugInfo {
 		k.log.Info("joined", zap.Int("size", c.Size), zap.String("backend", k.backendName()), zap.Duration("timeout", c.Timeout))
@@ -72,6 +73,9 @@ func (g *Group) Size() int { return g.core.config.Size }
 
 // LocalRank returns this rank's index among the job's ranks on its host.
 func (g *Group) LocalRank() int { return g.core.config.LocalRank }
+
+// ParentRanks returns each rank's number in the group that this one was split or shrunk from, or nil if there is none.
+func (g *Group) ParentRanks() []int { return slices.Clone(g.core.config.parent) }
 
 // Name returns the group's name.
 func (g *Group) Name() string { return g.core.config.Name }

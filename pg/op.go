@@ -47,7 +47,7 @@ func (k Kind) reduces() bool {
 	return k == KindAllReduce || k == KindReduce || k == KindReduceScatter || k == kindSparse
 }
 
-// AnySource, as the source of a receive, accepts a message from whichever rank sends one.
+// AnySource as the source of a receive accepts a message from whichever rank sends one.
 const AnySource = -1
 
 // An Op describes one operation for [Group.Start] or [Group.Do]. Make it with the function for its kind,

@@ -52,6 +52,7 @@ func (g *Group) derive(ctx context.Context, label, name string, members []int) (
 		defer cancel()
 		c := k.config
 		c.Name, c.Timeout, c.Rank, c.Size = name, g.Timeout(), slices.Index(members, g.Rank()), len(members)
+		c.parent = slices.Clone(members)
 		open := func(index int, connector Connector, c Config) (Backend, error) {
 			if splitter, ok := k.backends[index].(Splitter); ok {
 				return splitter.Split(ctx, c, members)
@@ -86,7 +87,7 @@ func (k *core) follow(parent *core) {
 		case <-k.life.Done():
 		case <-parent.life.Done():
 			if failure := parent.ended(); !errors.Is(failure, errClosed) {
-				k.fail(&Error{Class: failure.Class, Reason: "in the parent group, " + failure.Reason, Cause: failure.Cause})
+				_ = k.fail(&Error{Class: failure.Class, Reason: "in the parent group, " + failure.Reason, Cause: failure.Cause})
 			}
 		}
 	})

@@ -40,11 +40,11 @@ func (k *core) watch() {
 		stuck += min(slept, time.Second)
 		switch timeout = time.Duration(k.timeout.Load()); {
 		case stuck >= timeout && running:
-			k.fail(k.timedOut(k.laggards(), timeout.String()))
+			_ = k.fail(k.timedOut(k.laggards(), timeout.String()))
 		case stuck >= timeout:
 			reason := fmt.Sprintf("rank %d held a turn for %v without using or releasing it; "+
 				"a hook must communicate through the group that it is given", k.config.Rank, timeout)
-			k.fail(&Error{Class: ErrTimeout, Ranks: []int{k.config.Rank}, Reason: reason})
+			_ = k.fail(&Error{Class: ErrTimeout, Ranks: []int{k.config.Rank}, Reason: reason})
 		case running && !warned && stuck >= min(warnAfter, timeout/2):
 			warned = true
 			k.warn(&signature, stuck, timeout)

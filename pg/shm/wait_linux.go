@@ -2,7 +2,6 @@ package shm
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"runtime"
 	"sync/atomic"
@@ -11,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/internal/mesh"
 )
 
 const (
@@ -91,8 +90,7 @@ func (b *backend) whyGiveUp(ctx context.Context, awaited int) error {
 		return err
 	}
 	if left {
-		reason := fmt.Sprintf("rank %d closed the group without making this call", awaited)
-		return &pg.Error{Class: pg.ErrPeerLost, Ranks: []int{awaited}, Reason: reason}
+		return mesh.Departed(awaited)
 	}
 	return ctx.Err()
 }
