@@ -36,6 +36,9 @@ func (c checker) randomTrial(random *rand.Rand, kind pg.Kind, t pg.DType, bytes 
 	return tr
 }
 
+// share scales down a large count so that the work of the whole group stays about the same.
+func (c checker) share(count int) int { return count / max(c.Size()-1, 1) }
+
 func randomType(random *rand.Rand) pg.DType {
 	return pg.Float32 + pg.DType(random.IntN(int(pg.Complex128)))
 }
@@ -44,21 +47,30 @@ func randomType(random *rand.Rand) pg.DType {
 func (c checker) everyCollective(ctx context.Context) error {
 	random := rand.New(rand.NewPCG(1, uint64(c.Size())))
 	for kind := pg.KindBroadcast; kind <= pg.KindAllToAll; kind++ {
-		large := 1_200_007 / c.Size()
-		if kind <= pg.KindReduce {
-			large = max(large, 300_007)
+		// Every backend has float32, so that each kind really runs at each size.
+		var trials []trial
+		for _, bytes := range []int{0, 1, 1 + random.IntN(2000)} {
+			trials = append(trials, c.randomTrial(random, kind, pg.Float32, bytes), c.randomTrial(random, kind, randomType(random), bytes))
 		}
-		for _, bytes := range []int{0, 1, 1 + random.IntN(2000), large} {
-			// Every backend has float32, so that each kind really runs at each size.
-			for _, t := range []pg.DType{pg.Float32, randomType(random)} {
-				if err := c.run(ctx, true, c.randomTrial(random, kind, t, bytes)); err != nil {
-					return err
-				}
+		// Large buffers are slow under the race detector, so the larger groups take turns with the kinds.
+		if c.Size() <= 3 || int(kind)%3 == c.Size()%3 {
+			t, bytes := pg.Float32, 300_007
+			if c.Size()%2 == 1 {
+				t = randomType(random)
+			}
+			if kind > pg.KindReduce {
+				bytes /= c.Size()
+			}
+			trials = append(trials, c.randomTrial(random, kind, t, bytes))
+		}
+		for _, tr := range trials {
+			if err := c.run(ctx, true, tr); err != nil {
+				return err
 			}
 		}
 	}
 	for _, t := range []pg.DType{pg.Float32, pg.Float16} {
-		gradients := trial{seed: 2, kind: pg.KindAllReduce, dtype: t, reduce: pg.PreMulSum, count: 150_001, alloc: true}
+		gradients := trial{seed: 2, kind: pg.KindAllReduce, dtype: t, reduce: pg.PreMulSum, count: c.share(150_001), alloc: true}
 		if err := c.run(ctx, true, gradients); err != nil {
 			return err
 		}
@@ -120,7 +132,7 @@ func roughNumbers(rank, n int) []float32 {
 
 // sameBits checks that rounding is the same on all ranks and in a second call.
 func (c checker) sameBits(ctx context.Context) error {
-	for _, n := range []int{5, 70_001} {
+	for _, n := range []int{5, c.share(70_001)} {
 		first, again := roughNumbers(c.Rank(), n), roughNumbers(c.Rank(), n)
 		if err := errors.Join(c.AllReduce(ctx, pg.Of(first), pg.Sum), c.AllReduce(ctx, pg.Of(again), pg.Sum)); err != nil {
 			return err

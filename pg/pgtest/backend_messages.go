@@ -30,7 +30,7 @@ func (c checker) read(l letter, from int) error {
 }
 
 func (c checker) ring(ctx context.Context) error {
-	for _, count := range []int{0, 1, 1000, 300_001} {
+	for _, count := range []int{0, 1, 1000, c.share(300_001)} {
 		l, err := c.write(ctx, 7, count)
 		if err != nil {
 			return err
@@ -56,7 +56,7 @@ func (c checker) tags(ctx context.Context) error {
 	var sends []*pg.Work
 	for i, tag := range tags {
 		var err error
-		if letters[i], err = c.write(ctx, uint64(8+i), []int{100_000, 3}[i%2]); err != nil {
+		if letters[i], err = c.write(ctx, uint64(8+i), []int{c.share(100_000), 3}[i%2]); err != nil {
 			return err
 		}
 		send := pg.SendOp(letters[i].out.Buffer, c.next(), tag)

@@ -54,19 +54,15 @@ type placed struct {
 	whole pg.Buffer
 }
 
-func guarded(t pg.DType, data []byte) []byte {
-	guard := bytes.Repeat([]byte{1}, guardCount*t.Size())
-	return slices.Concat(guard, data, guard)
-}
+func guardOf(t pg.DType) []byte { return bytes.Repeat([]byte{1}, guardCount*t.Size()) }
 
 func (c checker) place(ctx context.Context, tr trial, data []byte) (p placed, err error) {
-	data = guarded(tr.dtype, data)
-	n := len(data) / tr.dtype.Size()
+	n := len(data)/tr.dtype.Size() + 2*guardCount
 	if tr.alloc && c.Upload == nil {
 		if p.whole, err = c.Alloc(ctx, tr.dtype, n); err != nil {
 			return p, err
 		}
-		if !bytes.Equal(p.whole.Bytes(), make([]byte, len(data))) {
+		if bytes.Count(p.whole.Bytes(), []byte{0}) != p.whole.Size() {
 			return p, errors.New("memory from Alloc is not zeroed")
 		}
 	}
@@ -75,7 +71,14 @@ func (c checker) place(ctx context.Context, tr trial, data []byte) (p placed, er
 			p.whole, err = pg.NewBuffer(tr.dtype, n)
 		}
 	}
-	if copy(p.whole.Bytes(), data); err == nil && c.Upload != nil {
+	if err != nil {
+		return p, err
+	}
+	at := 0
+	for _, section := range [][]byte{guardOf(tr.dtype), data, guardOf(tr.dtype)} {
+		at += copy(p.whole.Bytes()[at:], section)
+	}
+	if c.Upload != nil {
 		p.whole, err = c.Upload(c.Group, p.whole)
 	}
 	if err == nil {
@@ -93,9 +96,11 @@ func (c checker) expect(p placed, want []byte, tolerance float64) error {
 			return err
 		}
 	}
-	err := differ(p.DType(), host.Bytes(), guarded(p.DType(), want), tolerance)
-	if err != nil {
-		err = fmt.Errorf("counting %d guards: %w", guardCount, err)
+	err := errors.New("memory next to the buffer was written")
+	if rest, ok := bytes.CutPrefix(host.Bytes(), guardOf(p.DType())); ok {
+		if got, ok := bytes.CutSuffix(rest, guardOf(p.DType())); ok {
+			err = differ(p.DType(), got, want, tolerance)
+		}
 	}
 	return errors.Join(err, p.whole.Free())
 }
@@ -160,7 +165,10 @@ func (tr trial) output(rank, size int) (out []byte) {
 func (c checker) prepare(ctx context.Context, tr trial) (op pg.Op, verify func(ran bool) error, err error) {
 	rank, size := c.Rank(), c.Size()
 	input, output := tr.input(rank, size), tr.output(rank, size)
-	untouched := bytes.Repeat([]byte{1}, len(output))
+	var untouched []byte // the second buffer before the call, for the kinds that have one
+	if tr.kind > pg.KindReduce {
+		untouched = bytes.Repeat([]byte{1}, len(output))
+	}
 	if tr.kind == pg.KindAllToAll {
 		tr.alloc = false // sizes differ by rank
 	}
