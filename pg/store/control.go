@@ -6,9 +6,10 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
+
+	"github.com/lockstep-go/lockstep/internal/ranks"
 )
 
 // Control runs small collectives over a store, for ranks that have no group yet or no longer have one.
@@ -32,15 +33,7 @@ type MissingError struct {
 }
 
 func (e *MissingError) Error() string {
-	const most = 16
-	var names []string
-	for _, rank := range e.Ranks[:min(len(e.Ranks), most)] {
-		names = append(names, "rank "+strconv.Itoa(rank))
-	}
-	if len(e.Ranks) > most {
-		names = append(names, fmt.Sprintf("and %d more", len(e.Ranks)-most))
-	}
-	return fmt.Sprintf("store: %q is still missing %s: %v", e.Name, strings.Join(names, ", "), e.Err)
+	return fmt.Sprintf("store: %q is still missing %s: %v", e.Name, ranks.Name(e.Ranks), e.Err)
 }
 
 func (e *MissingError) Unwrap() error { return e.Err }

@@ -90,7 +90,7 @@ func TestControlNamesTheMissingRanks(t *testing.T) {
 			cancel()
 		}
 		require.ErrorIs(t, err, context.Canceled, name)
-		require.ErrorContains(t, err, "missing rank 1, rank 4:", name)
+		require.ErrorContains(t, err, "missing rank 1 and rank 4:", name)
 	}
 
 	ended, cancel := context.WithCancel(t.Context())

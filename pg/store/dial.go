@@ -176,6 +176,11 @@ func (c *Client) LocalAddr() netip.Addr {
 	return c.anchor.raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 }
 
+// RemoteAddr returns the address at which the client reached the server.
+func (c *Client) RemoteAddr() netip.Addr {
+	return c.anchor.raw.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+}
+
 // Close implements [Store].
 func (c *Client) Close() error {
 	c.shut()

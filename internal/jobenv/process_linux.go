@@ -1,0 +1,27 @@
+package jobenv
+
+import (
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+func parentCPUs() int {
+	var set unix.CPUSet
+	if unix.SchedGetaffinity(os.Getppid(), &set) != nil {
+		return 0
+	}
+	return set.Count()
+}
+
+// starter returns the id of the process that started this host's ranks. The socket that it passed down tells that
+// even through a wrapper such as go run.
+func starter(socket string) int {
+	if fd, err := strconv.Atoi(socket); err == nil {
+		if peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 && int(peer.Pid) != os.Getpid() {
+			return int(peer.Pid)
+		}
+	}
+	return os.Getppid()
+}

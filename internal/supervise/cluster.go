@@ -1,0 +1,221 @@
+package supervise
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/jobenv"
+	"github.com/lockstep-go/lockstep/pg/store"
+)
+
+const (
+	// A node that misses this many heartbeats in a row is lost.
+	heartbeat      = 500 * time.Millisecond
+	heartbeatsLost = 30
+	storePatience  = heartbeat * heartbeatsLost
+)
+
+// A cluster is the supervisors of a job, who keep in touch through node 0's store.
+type cluster struct {
+	server *store.Server // on node 0
+	client *store.Client
+	// first holds each node's first rank, and then the size of the job.
+	first []int
+
+	stopBeating context.CancelFunc
+	beating     sync.WaitGroup
+	// cutOff is closed once the store no longer answers.
+	cutOff chan struct{}
+}
+
+func (k *cluster) size() int { return k.first[len(k.first)-1] }
+
+// meet waits for all nodes. It fills in c's address and secret for a job of one node.
+func meet(ctx context.Context, c *Config) (_ *cluster, err error) {
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	k := &cluster{cutOff: make(chan struct{}), stopBeating: func() {}}
+	defer func() {
+		if err != nil {
+			k.leave()
+		}
+	}()
+	if c.Nodes == 1 {
+		c.Master, c.Trust.TLS = jobenv.Master{Host: "127.0.0.1"}, nil
+		if c.Trust.Secret == "" {
+			c.Trust.Secret = rand.Text()
+		}
+	}
+	if c.Node == 0 {
+		if k.server, err = c.Master.Serve(ctx, c.Trust, c.Nodes > 1); err != nil {
+			return nil, err
+		}
+		c.Master.Port = k.server.Addr().(*net.TCPAddr).Port
+	}
+	if k.client, err = store.Dial(ctx, c.Master.String(), c.Trust); err != nil {
+		return nil, err
+	}
+	if k.first, err = layOut(ctx, k.client, *c); err != nil {
+		return nil, err
+	}
+	if c.MinRanks > k.size() {
+		return nil, fmt.Errorf("at least %d ranks are to succeed, but the job has %d", c.MinRanks, k.size())
+	}
+	if c.Nodes > 1 {
+		beats, stop := context.WithCancel(context.WithoutCancel(ctx))
+		k.stopBeating = stop
+		k.beating.Go(func() { k.beat(beats, c.Node) })
+	}
+	return k, nil
+}
+
+// layOut numbers the ranks node by node, and checks that the nodes were started alike.
+func layOut(ctx context.Context, s store.Store, c Config) ([]int, error) {
+	terms := fmt.Sprintf("-nodes %d -max-restarts %d -min-ranks %d", c.Nodes, c.MaxRestarts, c.MinRanks)
+	agreed, err := s.CompareAndSet(ctx, "supervisor/terms", nil, []byte(terms))
+	if err != nil {
+		return nil, err
+	}
+	if string(agreed) != terms {
+		return nil, fmt.Errorf("this node has %s, but another has %s", terms, agreed)
+	}
+	claims, err := s.Add(ctx, fmt.Sprint("supervisor/claim/", c.Node), 1)
+	if err != nil {
+		return nil, err
+	}
+	if claims > 1 {
+		return nil, fmt.Errorf("the job at %v has a node %d already: give each node its own -node-rank", c.Master, c.Node)
+	}
+	control, err := store.NewControl(s, c.Node, c.Nodes)
+	if err != nil {
+		return nil, err
+	}
+	counts, err := control.AllGather(ctx, "supervisor/procs", fmt.Append(nil, c.Procs))
+	if missing, ok := errors.AsType[*store.MissingError](err); ok {
+		return nil, fmt.Errorf("the nodes with -node-rank %v did not come: %w", missing.Ranks, missing.Err)
+	} else if err != nil {
+		return nil, err
+	}
+	first := []int{0}
+	for node, count := range counts {
+		var procs int
+		if json.Unmarshal(count, &procs) != nil || procs < 1 || procs > MaxProcs || first[node]+procs > jobenv.MaxRanks {
+			return nil, fmt.Errorf("cannot add %.20q ranks on node %d: a job has at most %d", count, node, jobenv.MaxRanks)
+		}
+		first = append(first, first[node]+procs)
+	}
+	return first, nil
+}
+
+// leave keeps the store up for a while, so that the other nodes can read how the job ended.
+func (k *cluster) leave() {
+	k.stopBeating()
+	k.beating.Wait()
+	if k.client != nil {
+		k.client.Close()
+	}
+	if k.server == nil {
+		return
+	}
+	if len(k.first) > 2 {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+		defer cancel()
+		_ = k.server.Shutdown(ctx) // a node that is still there by then has been given up
+	}
+	k.server.Close()
+}
+
+func beatKey(node int) string { return fmt.Sprint("supervisor/beat/", node) }
+
+func (k *cluster) beat(ctx context.Context, node int) {
+	// Misses are counted, not timed, so that being suspended is not mistaken for being cut off.
+	for missed := 0; tick(ctx); {
+		call, cancel := context.WithTimeout(ctx, heartbeat*heartbeatsLost/3)
+		_, err := k.client.Add(call, beatKey(node), 1)
+		cancel()
+		if missed++; err == nil {
+			missed = 0
+		} else if missed == 3 {
+			close(k.cutOff)
+			return
+		}
+	}
+}
+
+func tick(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(heartbeat):
+		return true
+	}
+}
+
+// A journal lists the exits of one attempt, for all nodes to read.
+type journal struct {
+	store store.Store
+	nodes int
+}
+
+func (k *cluster) journal(restarts int) journal {
+	return journal{store.WithPrefix(k.client, fmt.Sprint("supervisor/exits", restarts)), len(k.first) - 1}
+}
+
+// publish adds an exit. The first entry for a rank is the one that counts.
+func (j journal) publish(ctx context.Context, e exit) {
+	if j.nodes == 1 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, storePatience)
+	defer cancel()
+	entry, _ := json.Marshal(e) // it has only plain fields
+	// Taking the first free number in one step leaves no gap if this node dies. A lost store is noticed by beat.
+	index, err := j.store.Add(ctx, "hint", 0)
+	for ; err == nil; index++ {
+		var held []byte
+		if held, err = j.store.CompareAndSet(ctx, fmt.Sprint(index), nil, entry); string(held) == string(entry) {
+			_ = j.store.Set(ctx, "hint", fmt.Append(nil, index+1))
+			return
+		}
+	}
+}
+
+// follow delivers the entries in order until ctx ends.
+func (j journal) follow(ctx context.Context, deliver func(exit)) {
+	for index := 0; j.nodes > 1; {
+		entry, err := j.store.Get(ctx, fmt.Sprint(index))
+		if err != nil {
+			if !tick(ctx) {
+				return
+			}
+			continue
+		}
+		index++
+		var e exit
+		if json.Unmarshal(entry, &e) == nil {
+			deliver(e)
+		}
+	}
+}
+
+// watchNodes runs on node 0, and ends the ranks of each node whose supervisor has fallen silent.
+func (k *cluster) watchNodes(ctx context.Context, j journal) {
+	beats, missed := make([]int64, j.nodes), make([]int, j.nodes)
+	for j.nodes > 1 && tick(ctx) {
+		for node := 1; node < j.nodes; node++ {
+			if count, err := k.client.Add(ctx, beatKey(node), 0); err == nil && count != beats[node] {
+				beats[node], missed[node] = count, 0
+			} else if missed[node]++; missed[node] == heartbeatsLost {
+				for rank := k.first[node]; rank < k.first[node+1]; rank++ {
+					j.publish(ctx, lostWithNode(rank, node))
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,80 @@
+package supervise
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"strconv"
+	"syscall"
+
+	"github.com/lockstep-go/lockstep/internal/jobenv"
+)
+
+// A process is one rank, together with everything that it starts.
+type process struct {
+	rank   int
+	cmd    *exec.Cmd
+	output *output
+	family
+}
+
+func (s *supervisor) start(rank, restarts int) (*process, error) {
+	p := &process{rank: rank, cmd: &exec.Cmd{Path: s.Path, Args: s.Args, Env: s.environment(rank, restarts)}}
+	var (
+		label string
+		err   error
+	)
+	if s.Label {
+		label = fmt.Sprintf("[rank %d] ", rank)
+	}
+	if p.output, err = s.console.attach(p.cmd, label); err != nil {
+		return nil, err
+	}
+	p.family, err = s.host.start(p.cmd)
+	p.output.started()
+	if err != nil {
+		p.output.finish()
+		return nil, err
+	}
+	return p, nil
+}
+
+// environment is the supervisor's own, with torchrun's names for the rank's place.
+func (s *supervisor) environment(rank, restarts int) []string {
+	set := jobenv.Env(os.Getenv).ThreadLimits(max(1, jobenv.UsableCPUs()/s.Procs))
+	maps.Copy(set, map[string]string{
+		"RANK":                 strconv.Itoa(rank),
+		"WORLD_SIZE":           strconv.Itoa(s.size()),
+		"LOCAL_RANK":           strconv.Itoa(rank - s.first[s.Node]),
+		"LOCAL_WORLD_SIZE":     strconv.Itoa(s.Procs),
+		"GROUP_RANK":           strconv.Itoa(s.Node),
+		"GROUP_WORLD_SIZE":     strconv.Itoa(s.Nodes),
+		"MASTER_ADDR":          s.Master.Host,
+		"MASTER_PORT":          strconv.Itoa(s.Master.Port),
+		jobenv.SecretVariable:  s.Trust.Secret,
+		jobenv.RestartVariable: strconv.Itoa(restarts),
+	})
+	environment := os.Environ()
+	for name, value := range set {
+		environment = append(environment, name+"="+value) // the last value of a name wins
+	}
+	return environment
+}
+
+// await waits for the rank to end, and kills whatever it leaves behind.
+func (s *supervisor) await(ctx context.Context, p *process, restarts int) exit {
+	err := p.cmd.Wait()
+	p.bury()
+	e := exit{Rank: p.rank, Output: p.output.finish(), Report: readReport(ctx, s.client, restarts, p.rank)}
+	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited {
+		e.How, e.Code = "could not be waited for: "+err.Error(), 1
+	} else if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		e.How, e.Code, e.Abrupt = fmt.Sprintf("was ended by signal %d (%[1]v)", status.Signal()), 128+int(status.Signal()), true
+	} else {
+		e.How, e.Code = fmt.Sprint("exited with status ", status.ExitStatus()), status.ExitStatus()
+	}
+	return e
+}
