@@ -1295,22 +1295,20 @@ two_weighted:
 	JNZ        two_weighted_nan
 
 two_weighted_mended:
-	VCVTPS2PH $0x00, Y0, X0
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPS2PH $0x00, Y2, X2
-	VCVTPS2PH $0x00, Y3, X3
-	LEAQ      (R10)(R8*2), R13
-	VMOVDQU   X0, (R13)
-	VMOVDQU   X1, 16(R13)
-	VMOVDQU   X2, 32(R13)
-	VMOVDQU   X3, 48(R13)
-	LEAQ      (R11)(R8*2), R8
-	VMOVDQU   X0, (R8)
-	VMOVDQU   X1, 16(R8)
-	VMOVDQU   X2, 32(R8)
-	VMOVDQU   X3, 48(R8)
-	MOVQ      R12, R8
-	JMP       two_weighted
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTI128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTI128 $0x01, X3, Y2, Y2
+	LEAQ        (R10)(R8*2), R13
+	VMOVDQU     Y0, (R13)
+	VMOVDQU     Y2, 32(R13)
+	LEAQ        (R11)(R8*2), R8
+	VMOVDQU     Y0, (R8)
+	VMOVDQU     Y2, 32(R8)
+	MOVQ        R12, R8
+	JMP         two_weighted
 
 two_weighted_done:
 	JMP blocks
@@ -1343,22 +1341,20 @@ two_plain:
 	JNZ        two_plain_nan
 
 two_plain_mended:
-	VCVTPS2PH $0x00, Y0, X0
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPS2PH $0x00, Y2, X2
-	VCVTPS2PH $0x00, Y3, X3
-	LEAQ      (R10)(R8*2), R13
-	VMOVDQU   X0, (R13)
-	VMOVDQU   X1, 16(R13)
-	VMOVDQU   X2, 32(R13)
-	VMOVDQU   X3, 48(R13)
-	LEAQ      (R11)(R8*2), R8
-	VMOVDQU   X0, (R8)
-	VMOVDQU   X1, 16(R8)
-	VMOVDQU   X2, 32(R8)
-	VMOVDQU   X3, 48(R8)
-	MOVQ      R12, R8
-	JMP       two_plain
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTI128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTI128 $0x01, X3, Y2, Y2
+	LEAQ        (R10)(R8*2), R13
+	VMOVDQU     Y0, (R13)
+	VMOVDQU     Y2, 32(R13)
+	LEAQ        (R11)(R8*2), R8
+	VMOVDQU     Y0, (R8)
+	VMOVDQU     Y2, 32(R8)
+	MOVQ        R12, R8
+	JMP         two_plain
 
 two_plain_done:
 	JMP blocks
@@ -1395,22 +1391,20 @@ two_scaled:
 	JNZ        two_scaled_nan
 
 two_scaled_mended:
-	VCVTPS2PH $0x00, Y0, X0
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPS2PH $0x00, Y2, X2
-	VCVTPS2PH $0x00, Y3, X3
-	LEAQ      (R10)(R8*2), R13
-	VMOVDQU   X0, (R13)
-	VMOVDQU   X1, 16(R13)
-	VMOVDQU   X2, 32(R13)
-	VMOVDQU   X3, 48(R13)
-	LEAQ      (R11)(R8*2), R8
-	VMOVDQU   X0, (R8)
-	VMOVDQU   X1, 16(R8)
-	VMOVDQU   X2, 32(R8)
-	VMOVDQU   X3, 48(R8)
-	MOVQ      R12, R8
-	JMP       two_scaled
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTI128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTI128 $0x01, X3, Y2, Y2
+	LEAQ        (R10)(R8*2), R13
+	VMOVDQU     Y0, (R13)
+	VMOVDQU     Y2, 32(R13)
+	LEAQ        (R11)(R8*2), R8
+	VMOVDQU     Y0, (R8)
+	VMOVDQU     Y2, 32(R8)
+	MOVQ        R12, R8
+	JMP         two_scaled
 
 two_scaled_done:
 blocks:
@@ -1570,27 +1564,27 @@ blocks_pack:
 	JNZ       blocks_nan
 
 blocks_mended:
-	VCVTPS2PH $0x00, Y0, X0
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPS2PH $0x00, Y2, X2
-	VCVTPS2PH $0x00, Y3, X3
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPS2PH $0x00, Y7, X7
-	MOVQ      AX, R11
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTI128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTI128 $0x01, X3, Y2, Y2
+	VCVTPS2PH   $0x00, Y4, X4
+	VCVTPS2PH   $0x00, Y5, X5
+	VINSERTI128 $0x01, X5, Y4, Y4
+	VCVTPS2PH   $0x00, Y6, X6
+	VCVTPS2PH   $0x00, Y7, X7
+	VINSERTI128 $0x01, X7, Y6, Y6
+	MOVQ        AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
 	LEAQ    (R12)(R8*2), R12
-	VMOVDQU X0, (R12)
-	VMOVDQU X1, 16(R12)
-	VMOVDQU X2, 32(R12)
-	VMOVDQU X3, 48(R12)
-	VMOVDQU X4, 64(R12)
-	VMOVDQU X5, 80(R12)
-	VMOVDQU X6, 96(R12)
-	VMOVDQU X7, 112(R12)
+	VMOVDQU Y0, (R12)
+	VMOVDQU Y2, 32(R12)
+	VMOVDQU Y4, 64(R12)
+	VMOVDQU Y6, 96(R12)
 	ADDQ    $0x18, R11
 	CMPQ    R11, CX
 	JNE     blocks_store
@@ -2809,27 +2803,27 @@ blocks_pack:
 	JNZ       blocks_nan
 
 blocks_mended:
-	VCVTPS2PH $0x00, Y0, X0
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPS2PH $0x00, Y2, X2
-	VCVTPS2PH $0x00, Y3, X3
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPS2PH $0x00, Y7, X7
-	MOVQ      AX, R11
+	VCVTPS2PH   $0x00, Y0, X0
+	VCVTPS2PH   $0x00, Y1, X1
+	VINSERTI128 $0x01, X1, Y0, Y0
+	VCVTPS2PH   $0x00, Y2, X2
+	VCVTPS2PH   $0x00, Y3, X3
+	VINSERTI128 $0x01, X3, Y2, Y2
+	VCVTPS2PH   $0x00, Y4, X4
+	VCVTPS2PH   $0x00, Y5, X5
+	VINSERTI128 $0x01, X5, Y4, Y4
+	VCVTPS2PH   $0x00, Y6, X6
+	VCVTPS2PH   $0x00, Y7, X7
+	VINSERTI128 $0x01, X7, Y6, Y6
+	MOVQ        AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
 	LEAQ    (R12)(R8*2), R12
-	VMOVDQU X0, (R12)
-	VMOVDQU X1, 16(R12)
-	VMOVDQU X2, 32(R12)
-	VMOVDQU X3, 48(R12)
-	VMOVDQU X4, 64(R12)
-	VMOVDQU X5, 80(R12)
-	VMOVDQU X6, 96(R12)
-	VMOVDQU X7, 112(R12)
+	VMOVDQU Y0, (R12)
+	VMOVDQU Y2, 32(R12)
+	VMOVDQU Y4, 64(R12)
+	VMOVDQU Y6, 96(R12)
 	ADDQ    $0x18, R11
 	CMPQ    R11, CX
 	JNE     blocks_store
@@ -3245,6 +3239,7 @@ blocks_mended:
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X8
 	VPACKUSDW    X8, X1, X1
+	VINSERTI128  $0x01, X1, Y0, Y0
 	VPSRLD       $0x10, Y2, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y2, Y2
@@ -3259,6 +3254,7 @@ blocks_mended:
 	VPSRLD       $0x10, Y3, Y3
 	VEXTRACTI128 $0x01, Y3, X8
 	VPACKUSDW    X8, X3, X3
+	VINSERTI128  $0x01, X3, Y2, Y2
 	VPSRLD       $0x10, Y4, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y4, Y4
@@ -3273,6 +3269,7 @@ blocks_mended:
 	VPSRLD       $0x10, Y5, Y5
 	VEXTRACTI128 $0x01, Y5, X8
 	VPACKUSDW    X8, X5, X5
+	VINSERTI128  $0x01, X5, Y4, Y4
 	VPSRLD       $0x10, Y6, Y8
 	VPAND        Y12, Y8, Y8
 	VPADDD       Y13, Y6, Y6
@@ -3287,19 +3284,16 @@ blocks_mended:
 	VPSRLD       $0x10, Y7, Y7
 	VEXTRACTI128 $0x01, Y7, X8
 	VPACKUSDW    X8, X7, X7
+	VINSERTI128  $0x01, X7, Y6, Y6
 	MOVQ         AX, R11
 
 blocks_store:
 	MOVQ    (R11), R12
 	LEAQ    (R12)(R8*2), R12
-	VMOVDQU X0, (R12)
-	VMOVDQU X1, 16(R12)
-	VMOVDQU X2, 32(R12)
-	VMOVDQU X3, 48(R12)
-	VMOVDQU X4, 64(R12)
-	VMOVDQU X5, 80(R12)
-	VMOVDQU X6, 96(R12)
-	VMOVDQU X7, 112(R12)
+	VMOVDQU Y0, (R12)
+	VMOVDQU Y2, 32(R12)
+	VMOVDQU Y4, 64(R12)
+	VMOVDQU Y6, 96(R12)
 	ADDQ    $0x18, R11
 	CMPQ    R11, CX
 	JNE     blocks_store

@@ -1,6 +1,9 @@
 package kernel
 
-import "fmt"
+import (
+	"fmt"
+	"unsafe"
+)
 
 // Reduce folds srcs, element by element and strictly in slice order, and writes the result to every dst. All have one
 // length in bytes and need no alignment. Any dst may be exactly one of the srcs. It does not allocate.
@@ -20,13 +23,44 @@ func Reduce(t Type, op Op, dsts, srcs [][]byte, factors []float64) {
 	for _, dst := range dsts {
 		sameLength(len(dst), size)
 	}
+	switch tiny := size <= tinyBytes && (op == Sum || op == Avg); {
+	case tiny && t == Float32:
+		sumTiny[float32](dsts, srcs, op == Avg)
+	case tiny && t == Float64:
+		sumTiny[float64](dsts, srcs, op == Avg)
+	default:
+		reduce(t, op, dsts, srcs, factors)
+	}
+}
+
+// tinyBytes is the most that plain Go sums in less time than it takes to get to the assembly.
+const tinyBytes = 16
+
+func sumTiny[T float](dsts, srcs [][]byte, average bool) {
+	size := int(unsafe.Sizeof(T(0)))
+	for at := 0; at+size <= len(srcs[0]); at += size {
+		sum := *(*T)(unsafe.Pointer(&srcs[0][at]))
+		for _, src := range srcs[1:] {
+			sum += *(*T)(unsafe.Pointer(&src[at]))
+		}
+		if average {
+			sum /= T(len(srcs))
+		}
+		sum = canonical(sum)
+		for _, dst := range dsts {
+			*(*T)(unsafe.Pointer(&dst[at])) = sum
+		}
+	}
+}
+
+func reduce(t Type, op Op, dsts, srcs [][]byte, factors []float64) {
 	if op == PreMulSum {
 		sameLength(len(factors), len(srcs))
 	}
 	if !defined(t, op) {
 		panic(fmt.Sprintf("kernel: reduction %d is undefined on type %d", op, t))
 	}
-	if size == 0 || len(dsts) == 0 {
+	if len(srcs[0]) == 0 || len(dsts) == 0 {
 		return
 	}
 	switch t {
