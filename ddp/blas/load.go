@@ -1,7 +1,7 @@
 package blas
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -53,7 +53,7 @@ func bindNative(library *dl.Library, share int) (*native, error) {
 	if n.name, err = configure(library, share); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(n.single.check(n.Implementation.Sgemm), n.double.check(n.Implementation.Dgemm)); err != nil {
+	if err := cmp.Or(n.single.check(n.Implementation.Sgemm), n.double.check(n.Implementation.Dgemm)); err != nil {
 		return nil, fmt.Errorf("%s: %w", n.name, err)
 	}
 	return n, nil
@@ -81,7 +81,7 @@ func configure(library *dl.Library, share int) (string, error) {
 func setThreads(library *dl.Library, setter, getter, variable string, share int) (string, error) {
 	var set func(int32)
 	var get func() int32
-	if err := errors.Join(library.Bind(&set, setter), library.Bind(&get, getter)); err != nil {
+	if err := cmp.Or(library.Bind(&set, setter), library.Bind(&get, getter)); err != nil {
 		return "", err
 	}
 	if os.Getenv(variable) == "" {

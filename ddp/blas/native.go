@@ -16,9 +16,9 @@ type native struct {
 	leastGemm, leastGemv int // the fewest multiplications that go to the library
 }
 
-// The sizes at which OpenBLAS overtakes gonum in BenchmarkProducts.
+// Roughly the sizes at which OpenBLAS overtakes gonum in BenchmarkProducts.
 const (
-	leastGemm = 8 * 8 * 8
+	leastGemm = 16 * 16 * 16
 	leastGemv = 128 * 128
 )
 
