@@ -3,7 +3,6 @@ package blas
 import (
 	"cmp"
 	"fmt"
-	"os"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -84,9 +83,12 @@ func setThreads(library *dl.Library, setter, getter, variable string, share int)
 	if err := cmp.Or(library.Bind(&set, setter), library.Bind(&get, getter)); err != nil {
 		return "", err
 	}
-	if os.Getenv(variable) == "" {
-		set(int32(share))
+	// The library has not seen the variable if it was loaded before a launcher set it.
+	chosen, err := leadingCount(variable)
+	if err != nil {
+		return "", err
 	}
+	set(int32(cmp.Or(chosen, share)))
 	if threads := get(); threads != 1 {
 		return fmt.Sprintf("%d threads", threads), nil
 	}

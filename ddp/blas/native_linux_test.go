@@ -149,7 +149,7 @@ func TestThreadsReachTheLibrary(t *testing.T) {
 	assert.Regexp(t, `^OpenBLAS [\d.]+\S* \(\w+ kernels, 2 threads\)$`, needOpenBLAS(t, "OMP_NUM_THREADS=2").name)
 	assert.Contains(t, needOpenBLAS(t, "LOCAL_WORLD_SIZE=1000").name, "1 thread)")
 	assert.Empty(t, os.Getenv("OMP_NUM_THREADS"), "child processes would inherit it")
-	assert.Contains(t, needOpenBLAS(t, "OPENBLAS_NUM_THREADS=1", "OMP_NUM_THREADS=2").name, "1 thread)")
+	assert.Contains(t, needOpenBLAS(t, "OPENBLAS_NUM_THREADS=2", "OMP_NUM_THREADS=1").name, "2 threads)")
 }
 
 func TestWrongPathLeavesGorgoniaAsItWas(t *testing.T) {
