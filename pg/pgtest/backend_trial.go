@@ -28,6 +28,11 @@ type trial struct {
 	uneven  bool
 }
 
+func (tr trial) String() string {
+	return fmt.Sprintf("%v of %v[%d], reduction %v, root %d, alloc %t, in place %t, uneven %t, seed %d",
+		tr.kind, tr.dtype, tr.count, tr.reduce, tr.root, tr.alloc && !tr.heap, tr.inPlace, tr.uneven, tr.seed)
+}
+
 // checker runs one rank's side of the checks.
 type checker struct {
 	*pg.Group
@@ -247,7 +252,7 @@ func (c checker) run(ctx context.Context, coalesced bool, trials ...trial) error
 	for i, tr := range trials {
 		var err error
 		if ops[i], verifiers[i], err = c.prepare(ctx, tr); err != nil {
-			return fmt.Errorf("%+v: %w", tr, err)
+			return fmt.Errorf("%v: %w", tr, err)
 		}
 	}
 	results := make([]error, len(ops))
@@ -272,7 +277,7 @@ func (c checker) run(ctx context.Context, coalesced bool, trials ...trial) error
 			err = verifiers[i](ran)
 		}
 		if err != nil {
-			return fmt.Errorf("%+v: %w", tr, err)
+			return fmt.Errorf("%v: %w", tr, err)
 		}
 	}
 	return nil

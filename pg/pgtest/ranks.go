@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/lockstep-go/lockstep/pg"
-	"github.com/lockstep-go/lockstep/pg/shm"
+	"github.com/lockstep-go/lockstep/pg/auto"
 	"github.com/lockstep-go/lockstep/pg/store"
 )
 
@@ -46,7 +46,7 @@ func Errors(ctx context.Context, c pg.Config, rank func(context.Context, *pg.Gro
 		defer c.Store.Close()
 	}
 	if c.Backend == nil {
-		c.Backend = shm.Connector{}
+		c.Backend = auto.Connector{}
 	}
 	if c.Timeout == 0 {
 		c.Timeout = defaultTimeout
