@@ -1,0 +1,93 @@
+//go:build amd64 || arm64
+
+package native_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/internal/dl"
+	"github.com/lockstep-go/lockstep/internal/native"
+	"github.com/lockstep-go/lockstep/internal/peertest"
+	"github.com/lockstep-go/lockstep/internal/staged/stagedtest"
+)
+
+func TestNilPanicSurvivesTheSystemsUCX(t *testing.T) {
+	const variable = "LOCKSTEP_TEST_SIGNALS"
+	open := func() error {
+		_, err := dl.Open(dl.Search{What: "UCX", Names: []string{"libucs.so.0"}})
+		return err
+	}
+	switch os.Getenv(variable) {
+	case "kept":
+		require.NoError(t, native.KeepSignals(open))
+		require.NoError(t, stagedtest.CheckNilPanic())
+		return
+	case "lost":
+		require.NoError(t, open())
+		require.NoError(t, stagedtest.CheckNilPanic())
+		return
+	}
+	if err := native.KeepSignals(open); err != nil {
+		peertest.Missing(t, err.Error())
+	}
+	child := func(mode string) (string, error) {
+		command := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+		command.Env, command.Dir = append(os.Environ(), variable+"="+mode), t.TempDir()
+		output, err := command.CombinedOutput()
+		return string(output), err
+	}
+	output, err := child("kept")
+	require.NoError(t, err, output)
+	output, err = child("lost")
+	require.Error(t, err, "this UCX leaves the handlers alone, so the test proves nothing")
+	assert.Contains(t, output, "Caught signal 11")
+}
+
+func TestAllocIsAlignedAndRefusesTooMuch(t *testing.T) {
+	memory, err := native.Alloc(3)
+	require.NoError(t, err)
+	defer native.Free(memory)
+	assert.Len(t, memory, 3)
+	assert.Zero(t, native.Address(memory)%native.Alignment)
+	_, err = native.Alloc(1 << 62)
+	assert.ErrorContains(t, err, "no memory")
+}
+
+func TestALongWaitPollsRarely(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	polls, start := 0, time.Now()
+	err := native.Poll(ctx, func() (bool, error) {
+		polls++
+		return false, nil
+	})
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	assert.Less(t, polls, 300+int(time.Since(start).Milliseconds()))
+}
+
+func TestPollPrefersAResultToAnEndedContext(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	broken := errors.New("broken")
+	assert.NoError(t, native.Poll(ctx, func() (bool, error) { return true, nil }))
+	assert.ErrorIs(t, native.Poll(ctx, func() (bool, error) { return false, broken }), broken)
+}
+
+func TestDetachLeavesABlockedCall(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	unblock := make(chan error)
+	defer close(unblock)
+	err := native.Detach(ctx, func() error {
+		cancel()
+		return <-unblock
+	})
+	assert.ErrorIs(t, err, context.Canceled)
+}

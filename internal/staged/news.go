@@ -1,0 +1,145 @@
+package staged
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/native"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/store"
+)
+
+// The libraries cannot say that a rank has given up or left, so the ranks tell each other through the store.
+// That is a courtesy: if the store has gone, the others still have their timeouts.
+const (
+	abortKey = "abort"
+	leftKey  = "left"
+
+	storePatience = 2 * time.Second
+	leaverPeriod  = 200 * time.Millisecond
+)
+
+// A notice is a failure as it is stored.
+type notice struct {
+	Class  string
+	Ranks  []int
+	Reason string
+}
+
+// A goodbye is what a rank appends to the store when it leaves in good order.
+type goodbye struct{ Rank, LastCall uint64 }
+
+// Abort implements pg.Backend. It may be called again, to no effect.
+func (b *Backend) Abort(err *pg.Error) {
+	if !b.failure.CompareAndSwap(nil, err) {
+		return
+	}
+	b.end()
+	b.workers.Go(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), storePatience)
+		defer cancel()
+		text, _ := json.Marshal(notice{Class: err.Class.Error(), Ranks: err.Ranks, Reason: err.Reason})
+		_, _ = b.config.Store.CompareAndSet(ctx, abortKey, nil, text)
+	})
+}
+
+// awaitAbort fails the backend when another rank's does.
+func (b *Backend) awaitAbort() {
+	text, err := b.config.Store.Get(b.life, abortKey)
+	var told notice
+	if err != nil || json.Unmarshal(text, &told) != nil {
+		return
+	}
+	failure := &pg.Error{Class: pg.ErrAborted, Ranks: told.Ranks, Reason: told.Reason}
+	for _, class := range []error{pg.ErrMismatch, pg.ErrPeerLost, pg.ErrTimeout} {
+		if class.Error() == told.Class {
+			failure.Class = class
+		}
+	}
+	b.failure.CompareAndSwap(nil, failure)
+	b.end()
+}
+
+func (b *Backend) sayGoodbye() {
+	ctx, cancel := context.WithTimeout(context.Background(), storePatience)
+	defer cancel()
+	record, _ := binary.Append(nil, binary.LittleEndian, goodbye{Rank: uint64(b.config.Rank), LastCall: b.finished})
+	_ = b.config.Store.Append(ctx, leftKey, record)
+}
+
+// watchLeavers fails the backend when it waits for a rank that has left. It asks the store only during a long wait.
+func (b *Backend) watchLeavers() {
+	ticker := time.NewTicker(leaverPeriod)
+	defer ticker.Stop()
+	var call uint64
+	var finished int
+	for {
+		select {
+		case <-b.life.Done():
+			return
+		case <-ticker.C:
+		}
+		lastCall, lastFinished := call, finished
+		var awaited []int
+		call = b.running.Load()
+		awaited, finished = b.messages.awaited()
+		if call != 0 && call == lastCall || len(awaited) > 0 && finished == lastFinished {
+			b.checkLeavers()
+		}
+	}
+}
+
+func (b *Backend) checkLeavers() {
+	records, _, err := b.config.Store.TryGet(b.life, leftKey)
+	if err != nil {
+		return
+	}
+	// Read after the goodbyes, or a wait that ended meanwhile would be blamed on the rank that ended it.
+	awaited, _ := b.messages.awaited()
+	var left goodbye
+	for reader := bytes.NewReader(records); binary.Read(reader, binary.LittleEndian, &left) == nil; {
+		if rank := int(left.Rank); b.running.Load() > left.LastCall || slices.Contains(awaited, rank) {
+			reason := fmt.Sprintf("rank %d closed the group while rank %d still needed it", rank, b.config.Rank)
+			b.Abort(&pg.Error{Class: pg.ErrPeerLost, Ranks: []int{rank}, Reason: reason})
+			return
+		}
+	}
+}
+
+// ErrNotTogether is the error of LeaveTogether when a rank has failed or did not come in time.
+var ErrNotTogether = errors.New("a rank failed or did not finish in time")
+
+// LeaveTogether decides whether the ranks may enter a teardown in which the library blocks until all have.
+// It returns nil, on all ranks or on none, once all have called it without a failure. It calls progress while it waits.
+func LeaveTogether(s store.Store, size int, failed bool, patience time.Duration, progress func()) error {
+	const verdictKey, together, apart = "leaving/verdict", "together", "apart"
+	proposal := apart
+	if !failed {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		if leaving, err := s.Add(ctx, "leaving/count", 1); err == nil && leaving == int64(size) {
+			proposal = together
+		} else if err == nil {
+			decided := make(chan error, 1)
+			go func() { decided <- s.Wait(ctx, verdictKey) }()
+			_ = native.Poll(context.Background(), func() (bool, error) {
+				progress()
+				return len(decided) > 0, nil
+			})
+		}
+	}
+	// The first proposal stands, so a rank that runs out of patience cannot part from one that has just arrived.
+	ctx, cancel := context.WithTimeout(context.Background(), storePatience)
+	defer cancel()
+	verdict, err := s.CompareAndSet(ctx, verdictKey, nil, []byte(proposal))
+	if string(verdict) != together {
+		return errors.Join(ErrNotTogether, err)
+	}
+	return nil
+}
