@@ -1,0 +1,117 @@
+//go:build amd64 || arm64
+
+package mpi_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/lockstep-go/lockstep/internal/staged/stagedtest"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/mpi"
+	"github.com/lockstep-go/lockstep/pg/pgtest"
+	"github.com/lockstep-go/lockstep/pg/store"
+)
+
+// roleVariable makes the test binary a rank, and names what it does.
+const roleVariable = "LOCKSTEP_TEST_ROLE"
+
+func TestMain(m *testing.M) {
+	role := os.Getenv(roleVariable)
+	if role == "" {
+		os.Exit(m.Run())
+	}
+	if err := play(context.Background(), role); err != nil {
+		fmt.Println("failed:", err)
+		os.Exit(1)
+	}
+	fmt.Println("passed")
+}
+
+type role func(ctx context.Context, g *pg.Group, c pg.Config) error
+
+func play(ctx context.Context, name string) error {
+	// A job that depends on this timeout takes longer than its test allows.
+	c, release, err := mpi.Connector{}.Bootstrap(ctx, pg.Config{Timeout: time.Hour})
+	if err != nil {
+		return err
+	}
+	g, err := pg.New(ctx, c)
+	if err != nil {
+		return errors.Join(err, release())
+	}
+	roles := map[string]role{
+		"conform": conform, "fail": fail, "stall": stall, "leave": leave,
+		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return stagedtest.CheckHuge(ctx, g) },
+	}
+	if err = roles[name](ctx, g, c); err != nil {
+		g.Abort(err)
+	}
+	return errors.Join(err, g.Close(), release(), goleak.Find())
+}
+
+func conform(ctx context.Context, g *pg.Group, c pg.Config) error {
+	if g.LocalRank() != g.Rank() {
+		return fmt.Errorf("rank %d has local rank %d", g.Rank(), g.LocalRank())
+	}
+	if _, _, err := (mpi.Connector{}).Bootstrap(ctx, pg.Config{}); !errors.Is(err, pg.ErrInvalid) {
+		return fmt.Errorf("starting MPI again: %w", err)
+	}
+	if err := pgtest.CheckGroup(ctx, g, pgtest.Options{}); err != nil {
+		return err
+	}
+	if err := stagedtest.CheckGroup(ctx, g); err != nil {
+		return err
+	}
+	return errors.Join(stagedtest.CheckNilPanic(), reversed(ctx, c))
+}
+
+// reversed forms a second group of the same processes in another order.
+func reversed(ctx context.Context, c pg.Config) error {
+	process := c.Rank
+	c.Rank, c.Store = c.Size-1-c.Rank, store.WithPrefix(c.Store, "reversed")
+	g, err := pg.New(ctx, c)
+	if err != nil {
+		return err
+	}
+	got := make([]int, c.Size)
+	err = g.AllGather(ctx, pg.Of(got), pg.Of([]int{process}))
+	if slices.Reverse(got); !slices.IsSorted(got) || got[c.Size-1] != c.Size-1 {
+		err = errors.Join(err, fmt.Errorf("the processes, from the last rank, are %v", got))
+	}
+	return errors.Join(err, g.Close())
+}
+
+// fail reports before any rank exits, since mpirun then ends the others.
+func fail(ctx context.Context, g *pg.Group, _ pg.Config) error {
+	if err := stagedtest.CheckFailures(ctx, g); err != nil {
+		return err
+	}
+	fmt.Println("every failure arrived")
+	return g.Barrier(ctx)
+}
+
+// stall has rank 0 time out on a rank that will never come, nor close, nor exit.
+func stall(ctx context.Context, g *pg.Group, _ pg.Config) error {
+	if g.Rank() != 0 {
+		time.Sleep(time.Hour)
+	}
+	return errors.Join(g.SetTimeout(200*time.Millisecond), g.AllReduce(ctx, pg.Of([]float32{1}), pg.Sum))
+}
+
+// leave has rank 0 finish in good order, and so wait to finalize, while the others still need it.
+func leave(ctx context.Context, g *pg.Group, _ pg.Config) error {
+	if g.Rank() == 0 {
+		return nil
+	}
+	err := g.Barrier(ctx)
+	fmt.Println(err)
+	return err
+}
