@@ -17,6 +17,8 @@ type Options struct {
 	Sizes []int
 	// MayRefuse reports whether the backend is allowed to refuse op as unsupported. Nil allows no refusal.
 	MayRefuse func(op pg.Op) bool
+	// NoRankOrder says that the backend refuses pg.Config.RankOrder, which is otherwise required of a pg.Monitor.
+	NoRankOrder bool
 	// Upload, unless nil, puts the suite's data in device memory: it returns a device copy of a host buffer,
 	// which the suite frees. Download then returns a host copy of a device buffer.
 	Upload, Download func(g *pg.Group, b pg.Buffer) (pg.Buffer, error)
@@ -50,7 +52,7 @@ func TestBackend(t *testing.T, c pg.Config, o Options) {
 		c := c
 		c.Size, c.RankOrder = 5, true
 		errs := Errors(t.Context(), c, func(ctx context.Context, g *pg.Group) error { return checker{g, o}.rankOrder(ctx) })
-		if isGo || !errors.Is(errs[0], pg.ErrUnsupported) {
+		if isGo && !o.NoRankOrder || !errors.Is(errs[0], pg.ErrUnsupported) {
 			mustPass(t, errs)
 		}
 	})
