@@ -1,0 +1,150 @@
+package reducer
+
+import (
+	"context"
+	"math"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// An intent is what a rank is about to do.
+type intent uint8
+
+const (
+	toFollow intent = iota // it has joined
+	toAccumulate
+	toSync
+	toAverage
+)
+
+func (i intent) String() string {
+	return [...]string{"waits", "accumulates", "synchronises", "averages the weights"}[i%4]
+}
+
+// A note is one rank's part of the control message.
+type note struct {
+	intent intent
+	flags  flags
+	weight float64
+	digest uint64
+	work   time.Duration
+}
+
+type flags uint8
+
+const (
+	hasGradient flags = 1 << iota
+	hasWeight
+	hasDigest
+	hasStepped
+	wantsStop
+)
+
+func (n note) has(f flags) bool { return n.flags&f != 0 }
+
+func (n *note) set(f flags, on bool) {
+	if on {
+		n.flags |= f
+	}
+}
+
+func (n note) encode() []uint64 {
+	return []uint64{uint64(n.intent) | uint64(n.flags)<<8, math.Float64bits(n.weight), n.digest, uint64(n.work)}
+}
+
+func decodeNote(words []uint64) note {
+	return note{intent(words[0]), flags(words[0] >> 8), math.Float64frombits(words[1]), words[2], time.Duration(words[3])}
+}
+
+// agreement is what every rank concludes from a control message.
+type agreement struct {
+	intent  intent // toFollow once all have joined
+	active  []int
+	stepped []int
+	scale   float64 // this rank's
+	stop    bool
+}
+
+// note describes this rank's state, without a digest.
+func (r *Reducer) note(i intent) note {
+	n := note{intent: i, weight: r.tally.total, work: r.config.Recorder.Work()}
+	n.set(hasGradient, r.tally.passes > 0)
+	n.set(hasWeight, r.tally.weighted)
+	n.set(hasStepped, r.stepped)
+	n.set(wantsStop, r.stop.Load())
+	return n
+}
+
+// confer exchanges the control message in a turn, which it releases.
+func (r *Reducer) confer(ctx context.Context, turn *pg.Turn, own note) (agreement, error) {
+	defer turn.Release()
+	words, err := gather(ctx, turn.Group(), own.encode())
+	if err != nil {
+		return agreement{}, err
+	}
+	notes, work := make([]note, len(words)), make([]time.Duration, len(words))
+	for rank := range words {
+		notes[rank] = decodeNote(words[rank])
+		work[rank] = notes[rank].work
+	}
+	agreed, err := agree(notes, r.group.Rank(), r.config.Uneven)
+	if err != nil {
+		return agreement{}, verdict{err}
+	}
+	if agreed.intent != toSync {
+		return agreed, nil
+	}
+	r.config.Recorder.Compare(work)
+	return agreed, r.compareWeights(ctx, turn.Group(), notes)
+}
+
+// agree is a pure function, so all ranks reach the same result or the same error.
+func agree(notes []note, rank int, uneven Uneven) (a agreement, err error) {
+	everyone := ranks.All(len(notes))
+	a.active = where(everyone, func(r int) bool { return notes[r].intent != toFollow })
+	a.stepped = where(everyone, func(r int) bool { return notes[r].has(hasStepped) })
+	a.stop = len(where(everyone, func(r int) bool { return notes[r].has(wantsStop) })) > 0
+	if len(a.active) == 0 {
+		return a, nil
+	}
+	if odd, usual := dissenters(a.active, func(r int) intent { return notes[r].intent }); len(odd) > 0 {
+		return a, errorf(pg.ErrMismatch, "rank %d %v while rank %d %v", odd[0], notes[odd[0]].intent, usual, notes[usual].intent)
+	}
+	a.intent = notes[a.active[0]].intent
+	if uneven == FailIfUneven && len(a.active) < len(notes) && a.intent != toAverage {
+		joined := where(everyone, func(r int) bool { return notes[r].intent == toFollow })
+		return a, errorf(ErrUneven, "%s ran out of data before %s", ranks.Name(joined), ranks.Name(a.active))
+	}
+	if a.intent == toSync {
+		a.scale, err = shareOf(rank, notes, uneven)
+	}
+	return a, err
+}
+
+// shareOf returns what a rank's gradient is multiplied by in the sum.
+func shareOf(rank int, notes []note, uneven Uneven) (float64, error) {
+	giving := where(ranks.All(len(notes)), func(r int) bool { return notes[r].has(hasGradient) })
+	weighted := where(giving, func(r int) bool { return notes[r].has(hasWeight) })
+	switch {
+	case len(weighted) == 0 && uneven == DivideByActive:
+		return 1 / float64(len(giving)), nil
+	case len(weighted) == 0:
+		return 1 / float64(len(notes)), nil
+	case len(weighted) < len(giving):
+		silent := where(giving, func(r int) bool { return !notes[r].has(hasWeight) })
+		return 0, errorf(pg.ErrMismatch, "%s gave the batch a weight, but %s did not", ranks.Name(weighted), ranks.Name(silent))
+	}
+	var total float64
+	for _, r := range weighted {
+		total += notes[r].weight
+	}
+	if math.IsInf(total, 0) {
+		return 0, invalidf("the batches' weights add up to more than a float64 holds")
+	}
+	if total == 0 {
+		return 0, nil
+	}
+	return notes[rank].weight / total, nil
+}

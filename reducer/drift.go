@@ -1,0 +1,76 @@
+package reducer
+
+import (
+	"context"
+	"hash/crc32"
+	"math/bits"
+
+	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// guard is the state of the check that the replicas are equal.
+type guard struct {
+	sums       []uint32 // of each parameter's weights, at the last check
+	silentHook bool     // in the last step
+	averaged   bool     // since the last step
+}
+
+func (r *Reducer) driftCheckDue() bool {
+	every := r.config.DriftCheckEvery
+	switch {
+	case every < 0 || r.group.Size() == 1:
+		return false
+	case r.hook.Diverged():
+		// The solvers' state differs too, so the weights stay equal only until the next update.
+		return r.guard.averaged
+	}
+	return r.guard.silentHook || r.steps%every == 0 && r.steps > 0 || r.steps < every && bits.OnesCount(uint(r.steps)) == 1
+}
+
+// addDigest puts a checksum of the weights into the control message, when one is due.
+func (r *Reducer) addDigest(n *note) error {
+	if !r.driftCheckDue() {
+		return nil
+	}
+	weights, err := r.weights()
+	if err != nil {
+		return err
+	}
+	table := crc32.MakeTable(crc32.Castagnoli)
+	r.guard.sums = r.guard.sums[:0]
+	for _, w := range weights {
+		sum := crc32.Checksum(w.Bytes(), table)
+		r.guard.sums = append(r.guard.sums, sum)
+		n.digest = (n.digest + uint64(sum) + 1) * 0x9e3779b97f4a7c15
+	}
+	n.set(hasDigest, true)
+	return nil
+}
+
+// compareWeights communicates only if the digests differ, to find out where. Joined ranks, whose weights are stale, send none.
+func (r *Reducer) compareWeights(ctx context.Context, g *pg.Group, notes []note) error {
+	checked := where(ranks.All(len(notes)), func(rank int) bool { return notes[rank].has(hasDigest) })
+	odd, usual := dissenters(checked, func(rank int) uint64 { return notes[rank].digest })
+	if len(odd) == 0 {
+		return nil
+	}
+	own := make([]uint32, len(r.params))
+	copy(own, r.guard.sums)
+	sums, err := gather(ctx, g, own)
+	if err != nil {
+		return err
+	}
+	differs := make([]bool, len(own))
+	for _, rank := range odd {
+		for i := range differs {
+			differs[i] = differs[i] || sums[rank][i] != sums[usual][i]
+		}
+	}
+	advice := "all ranks must start from the same weights and make the same updates"
+	if r.guard.silentHook {
+		advice = "the hook returned without communicating; one that means to must call State.Diverge"
+	}
+	return verdict{errorf(ErrDrift, "after step %d, the weights of %s on %s differ from those on rank %d; %s",
+		r.steps, r.nameParams(indicesOf(differs, true)), ranks.Name(odd), usual, advice)}
+}

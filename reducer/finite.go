@@ -1,0 +1,60 @@
+package reducer
+
+import (
+	"context"
+
+	"go.uber.org/zap"
+
+	"github.com/lockstep-go/lockstep/internal/kernel"
+	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// spoilage is where a step's gradients were first not finite, before the hook and after it.
+type spoilage struct{ local, reduced culprit }
+
+// A culprit is a parameter's index plus one, or zero for none.
+type culprit int64
+
+// check reports whether bucket b is finite, and otherwise blames a member unless c is set already.
+func (c *culprit) check(l *layout, b int) bool {
+	for k, grad := range l.grads[b] {
+		if !finite(grad) {
+			if *c == 0 {
+				*c = culprit(l.members[b][k] + 1)
+			}
+			return false
+		}
+	}
+	return true
+}
+
+func finite(b pg.Buffer) bool {
+	if b.DType() == pg.Float32 {
+		values, _ := pg.View[float32](b)
+		return kernel.AllFinite(values)
+	}
+	values, _ := pg.View[float64](b)
+	return kernel.AllFinite(values)
+}
+
+// agreeToSkip reports whether any rank met a gradient that is not finite, and logs on every rank who did.
+func (r *Reducer) agreeToSkip(ctx context.Context, own spoilage) (bool, error) {
+	turn := r.reserve("finite")
+	defer turn.Release()
+	all, err := gather(ctx, turn.Group(), []int64{int64(own.local), int64(own.reduced)})
+	if err != nil {
+		return false, err
+	}
+	for stage, message := range []string{
+		"skipping a step: a gradient is not finite",
+		"skipping a step: a gradient overflowed while it was reduced",
+	} {
+		if found := where(ranks.All(len(all)), func(rank int) bool { return all[rank][stage] != 0 }); len(found) > 0 {
+			r.config.Logger.Warn(message, zap.Int("step", r.steps+1), zap.String("on", ranks.Name(found)),
+				zap.String("parameter", r.params[all[found[0]][stage]-1].Name))
+			return true, nil
+		}
+	}
+	return false, nil
+}

@@ -1,0 +1,126 @@
+package reducer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// Joined is the outcome of a Join, the same on all ranks.
+type Joined struct {
+	// Last is the highest of the ranks that took the last step. The others' weights and solver state may be stale,
+	// so the caller broadcasts them from it. The hook's state is up to date on all ranks.
+	Last int
+	// Stop says that a rank has called RequestStop.
+	Stop bool
+}
+
+// Join says that this rank is out of data, and serves the others' steps until all have called it.
+// Gradients that this rank has accumulated go into the next step, whoever takes it; after that it adds zeros.
+// Under local SGD it ends by averaging the weights. The gradients may move, even if it fails: call Grad again.
+//
+// mirror, unless nil, is called for each step of the others, or each pass under MirrorEveryPass. It makes the
+// collectives that they make beside the reducer's, with the calls of Ready that come before each, and calls Finish
+// if any come after. It must leave the gradients alone. Any other collective that they make is an ErrMismatch.
+func (r *Reducer) Join(ctx context.Context, mirror func(*Pass) error) (Joined, error) {
+	if err := r.idle(ctx); err != nil {
+		return Joined{}, err
+	}
+	r.config.Recorder.Join()
+	defer r.config.Recorder.Joined()
+	for {
+		agreed, err := r.confer(ctx, r.reserve("step"), r.note(toFollow))
+		if err == nil {
+			err = r.follow(ctx, agreed, mirror)
+		}
+		if err != nil {
+			return Joined{}, r.failToJoin(err)
+		}
+		if agreed.intent == toFollow {
+			last := r.lastActive
+			r.lastActive = r.group.Size() - 1
+			return Joined{Last: last, Stop: agreed.stop}, nil
+		}
+	}
+}
+
+func (r *Reducer) failToJoin(err error) error {
+	if errors.Is(err, ErrUneven) {
+		r.dropStep()
+	}
+	if _, ofCalls := errors.AsType[*pg.Error](err); ofCalls && errors.Is(err, pg.ErrMismatch) {
+		err = fmt.Errorf("reducer: rank %d has joined and cannot mirror another rank's collective; make it after Join: %w",
+			r.group.Rank(), err)
+	}
+	return r.fail(err)
+}
+
+func (r *Reducer) follow(ctx context.Context, agreed agreement, mirror func(*Pass) error) error {
+	switch agreed.intent {
+	case toFollow:
+		if !r.hook.Diverged() || r.config.Weights == nil {
+			return nil
+		}
+		return r.average(ctx, agreed.stepped)
+	case toAverage:
+		return r.average(ctx, agreed.stepped)
+	}
+	r.tally.openJoined()
+	p := r.start(ctx, agreed.intent == toSync, true, func() (agreement, error) { return agreed, nil })
+	defer p.Abandon(errors.New("the function that mirrors it panicked"))
+	if mirror != nil {
+		if err := mirror(p); err != nil {
+			p.Abandon(err)
+			return err
+		}
+	}
+	if r.active == p {
+		_, err := p.Finish()
+		return err
+	}
+	return r.err
+}
+
+// AverageWeights replaces each rank's weights by their mean over the ranks that have stepped since the last averaging,
+// as is wanted under local SGD before evaluating or saving. Under other hooks the weights are equal and it does
+// nothing. All ranks call it between steps, unless they are in Join.
+func (r *Reducer) AverageWeights(ctx context.Context) error {
+	if err := r.idle(ctx); err != nil || !r.hook.Diverged() {
+		return err
+	}
+	return r.fail(r.proposeAverage(ctx))
+}
+
+func (r *Reducer) proposeAverage(ctx context.Context) error {
+	agreed, err := r.confer(ctx, r.reserve("step"), r.note(toAverage))
+	if err != nil {
+		return err
+	}
+	return r.average(ctx, agreed.stepped)
+}
+
+func (r *Reducer) average(ctx context.Context, among []int) error {
+	r.hook.SetAverageDue(false)
+	if len(among) == 0 {
+		return nil
+	}
+	weights, err := r.weights()
+	if err != nil {
+		return err
+	}
+	var share float64
+	if slices.Contains(among, r.group.Rank()) {
+		share = 1 / float64(len(among))
+	}
+	ops := make([]pg.Op, len(weights))
+	for i, w := range weights {
+		ops[i] = pg.AllReduceOp(w, pg.Sum).PreMul(share)
+	}
+	r.stepped, r.guard.averaged = false, true
+	turn := r.reserve("average")
+	defer turn.Release()
+	return turn.Group().Do(ctx, ops...)
+}

@@ -1,0 +1,285 @@
+package reducer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// Batch describes a pass. The zero value synchronises, and gives all ranks equal weight.
+type Batch struct {
+	// Accumulate keeps the gradients on this rank, to be sent with those of the next pass that synchronises.
+	Accumulate bool
+	// Weighted says that the pass's gradient is a mean over Weight samples, which may be zero. The step then yields the
+	// mean over the samples of all its passes and ranks, where it would otherwise add up the passes and average the
+	// ranks. All passes of a step must set it, on all ranks, or none. The gradients must be zero when the step begins.
+	Weighted bool
+	Weight   float64
+}
+
+// Result is the outcome of a step, the same on all ranks. A pass that accumulates has the zero Result.
+type Result struct {
+	// Unused lists in ascending order the parameters that no rank used. Leave them out of the update.
+	Unused []int
+	// Skipped says that a gradient was not finite. All gradients are zero; leave out the update.
+	Skipped bool
+	// Rebuilt says that the gradients have moved, with their values. The old buffers are freed: call Grad again.
+	Rebuilt bool
+	// Stop says that a rank has called RequestStop. If other ranks may be in Join, call Join before any other collective.
+	Stop bool
+	// Active lists in ascending order the ranks that are not in Join.
+	Active []int
+}
+
+// A Pass is one forward and backward pass. It must be ended by Finish or Abandon.
+type Pass struct {
+	r              *Reducer
+	ctx            context.Context
+	syncs, mirrors bool
+	courier        *courier // nil unless the pass synchronises
+
+	mu    sync.Mutex
+	ready *readiness
+	ended bool
+	err   error
+}
+
+// Begin starts a pass, before the forward computation. All ranks call it for a pass that synchronises, unless they are
+// in Join. It does not wait for them, except under MirrorEveryPass and when local SGD is due to average the weights.
+// ctx governs the whole pass, and its end aborts the group.
+func (r *Reducer) Begin(ctx context.Context, b Batch) (*Pass, error) {
+	if err := cmp.Or(r.idle(ctx), r.tally.check(b)); err != nil {
+		return nil, err
+	}
+	r.config.Recorder.Begin(!b.Accumulate)
+	opening, err := r.open(ctx, b)
+	if err != nil {
+		return nil, r.fail(err)
+	}
+	return r.start(ctx, !b.Accumulate, false, opening), nil
+}
+
+// open takes the control message's place in the order, and returns the function that gives its outcome.
+func (r *Reducer) open(ctx context.Context, b Batch) (func() (agreement, error), error) {
+	recorder := r.config.Recorder
+	if r.hook.AverageDue() {
+		recorder.Block()
+		err := r.proposeAverage(ctx)
+		if recorder.Unblock(); err != nil {
+			return nil, err
+		}
+	}
+	r.tally.open(b, r.layout.storage.Buckets)
+	if b.Accumulate && !r.config.MirrorEveryPass {
+		return nil, nil
+	}
+	own := r.note(toAccumulate)
+	if !b.Accumulate {
+		own.intent = toSync
+		if err := r.addDigest(&own); err != nil {
+			return nil, err
+		}
+	}
+	turn := r.reserve("step")
+	if !r.config.MirrorEveryPass {
+		return func() (agreement, error) { return r.confer(ctx, turn, own) }, nil
+	}
+	// The caller's own collectives must not start unless the ranks agree to the pass.
+	recorder.Block()
+	agreed, err := r.confer(ctx, turn, own)
+	if recorder.Unblock(); errors.Is(err, ErrUneven) {
+		r.dropStep()
+	}
+	return func() (agreement, error) { return agreed, nil }, err
+}
+
+func (r *Reducer) start(ctx context.Context, syncs, mirrors bool, opening func() (agreement, error)) *Pass {
+	p := &Pass{r: r, ctx: ctx, syncs: syncs, mirrors: mirrors, ready: newReadiness(r.layout.members, r.layout.bucketOf)}
+	if r.active = p; syncs {
+		p.courier = r.dispatch(ctx, opening)
+	}
+	for _, i := range r.usage.neverUsed {
+		p.ready.excuse(i)
+	}
+	p.launch()
+	return p
+}
+
+// Syncs reports whether the pass synchronises.
+func (p *Pass) Syncs() bool { return p.syncs }
+
+// Ready hands over the gradient of parameter i until Finish returns. It may be called from any goroutine, and does not
+// wait. A bucket that it fills takes its place in the group's order, behind those of lower index, before it returns.
+// An error, such as a gradient that comes twice, aborts the group; the pass must still be ended.
+func (p *Pass) Ready(i int) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	r := p.r
+	switch {
+	case p.ended:
+		return invalidf("the gradient of parameter %d came after its pass had ended", i)
+	case p.err != nil:
+		return p.err
+	case i < 0 || i >= len(r.params):
+		return p.spoil(invalidf("there is no parameter %d among %d", i, len(r.params)))
+	case p.ready.arrive(i):
+	case !r.usage.isNeverUsed(i):
+		return p.spoil(invalidf("the gradient of %q came twice in one pass on rank %d", r.params[i].Name, r.group.Rank()))
+	case !p.mirrors:
+		return p.spoil(invalidf("rank %d used %q, but not in its first step; a graph that changes needs FindUnused, not StaticGraph",
+			r.group.Rank(), r.params[i].Name))
+	}
+	if !p.mirrors {
+		r.usage.byRank[i] = true
+	}
+	r.config.Recorder.Ready(i)
+	p.launch()
+	return nil
+}
+
+func (p *Pass) launch() {
+	if !p.syncs {
+		return
+	}
+	for b, full := p.ready.next(); full; b, full = p.ready.next() {
+		p.r.config.Recorder.Launch(b)
+		p.courier.turns <- p.r.group.Reserve(p.r.layout.labels[b])
+	}
+}
+
+func (p *Pass) spoil(err error) error {
+	p.err = err
+	p.r.alert(err)
+	return err
+}
+
+// Finish ends the pass and, if it synchronises, waits until every gradient is reduced. The gradients are the caller's
+// again when it returns. After an error other than ErrUneven they are undefined, and the reducer can only be closed.
+func (p *Pass) Finish() (Result, error) {
+	r := p.r
+	missing, open := p.seal(nil)
+	if !open {
+		return Result{}, invalidf("the pass has ended already")
+	}
+	r.config.Recorder.Computed()
+	if err := p.wait(); err != nil {
+		return Result{}, r.fail(err)
+	}
+	var result Result
+	if p.syncs {
+		var err error
+		if result, err = p.conclude(); err != nil {
+			return Result{}, r.fail(err)
+		}
+	} else if !p.mirrors {
+		for b, flat := range r.layout.storage.Buckets {
+			r.tally.close(b, flat)
+		}
+	}
+	r.config.Recorder.End(missing)
+	return result, nil
+}
+
+// Abandon ends a pass that cannot be completed, and aborts the group with cause so that no rank waits for this one.
+// It returns once the gradients are the caller's again. It does nothing to a pass that has ended.
+func (p *Pass) Abandon(cause error) {
+	if cause == nil {
+		cause = errors.New("no cause given")
+	}
+	if _, open := p.seal(fmt.Errorf("reducer: a pass was abandoned: %w", cause)); open {
+		_ = p.r.fail(p.wait()) // the caller knows the cause
+	}
+}
+
+// seal admits no more gradients, launches what remains, and returns the parameters that had none.
+func (p *Pass) seal(cause error) (unused []int, wasOpen bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.ended {
+		return nil, false
+	}
+	p.ended = true
+	missing := p.ready.missing()
+	if cause == nil && !p.mirrors {
+		cause = p.r.checkMissing(missing)
+	}
+	if p.err != nil {
+		return nil, true
+	}
+	if cause != nil {
+		p.r.group.Abort(cause)
+		p.err = cause
+		return nil, true
+	}
+	for _, i := range missing {
+		p.ready.excuse(i)
+	}
+	p.launch()
+	return append(missing, p.r.usage.neverUsed...), true
+}
+
+// wait returns the pass's error once nothing runs on its behalf.
+func (p *Pass) wait() error {
+	err := p.err
+	if p.syncs {
+		err = cmp.Or(err, p.courier.wait())
+	}
+	if p.r.active = nil; errors.Is(err, ErrUneven) {
+		p.r.dropStep()
+	}
+	return err
+}
+
+// conclude does what follows the last bucket. The rebuild is last, so that no error hides that the gradients moved.
+func (p *Pass) conclude() (_ Result, err error) {
+	r, agreed := p.r, p.courier.agreed
+	result := Result{Stop: agreed.stop, Active: agreed.active, Unused: r.concludeUsage(p.courier.unused, p.mirrors)}
+	if r.config.SkipNonFinite {
+		if result.Skipped, err = r.agreeToSkip(p.ctx, p.courier.spoilt); err != nil {
+			return Result{}, err
+		}
+	}
+	if result.Skipped {
+		r.hook.Undo()
+	} else {
+		r.hookSteps++
+		r.stepped = r.stepped || !p.mirrors
+	}
+	if result.Skipped || p.mirrors {
+		r.layout.zero()
+	}
+	r.guard.silentHook, r.guard.averaged = p.courier.silent, false
+	r.tally, r.lastActive = tally{}, agreed.active[len(agreed.active)-1]
+	if r.steps++; r.steps == 1 && r.config.Order == nil {
+		result.Rebuilt, err = r.rebuild(p.ctx, p.ready.arrivals, agreed.active[0])
+	}
+	return result, err
+}
+
+// dropStep forgets a step that the ranks agreed not to take.
+func (r *Reducer) dropStep() {
+	r.layout.zero()
+	clear(r.usage.byRank)
+	r.tally, r.lastActive = tally{}, r.group.Size()-1
+}
+
+// weights returns the live weights, checked against the parameters.
+func (r *Reducer) weights() ([]pg.Buffer, error) {
+	if r.config.Weights == nil {
+		return nil, invalidf("averaging the weights needs Config.Weights")
+	}
+	weights := r.config.Weights()
+	if len(weights) != len(r.params) {
+		return nil, invalidf("Config.Weights returned %d buffers for %d parameters", len(weights), len(r.params))
+	}
+	for i, w := range weights {
+		if grad := r.Grad(i); w.DType() != grad.DType() || len(w.Bytes()) != grad.Size() {
+			return nil, invalidf("the weights of %q are %v, but must be %v in host memory", r.params[i].Name, w, grad)
+		}
+	}
+	return weights, nil
+}
