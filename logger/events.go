@@ -94,6 +94,9 @@ func (r *Recorder) Finish(bucket int, sent int64) {
 	}
 	r.bytesSent.Add(sent)
 	r.bucketsReduced.Add(1)
+	if bucket == 0 {
+		r.rounds.Add(1)
+	}
 	r.timedBucket(bucket, func(b *profile.Bucket, now time.Duration) { b.Sent, b.Finish = sent, now })
 }
 
@@ -202,9 +205,9 @@ func (r *Recorder) Compare(work []time.Duration) {
 	if r == nil || len(work) != r.group.Size() {
 		return
 	}
-	if rank, lead, ok := profile.Last(work); ok {
+	if late, ok := profile.Late(work); ok {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.races.add(profile.Race{Last: rank, Lead: lead, Work: work[rank]})
+		r.late.add(late)
 	}
 }

@@ -88,8 +88,10 @@ func (s *Stats) eventFields() (fields []zap.Field) {
 	if s.Joins > 0 {
 		fields = append(fields, flag("join_uneven_inputs", true))
 	}
-	if s.Straggler != nil {
-		fields = append(fields, zap.Int("straggler_rank", s.Straggler.Rank), nanoseconds("straggler_lead_time", s.Straggler.Lead))
+	if len(s.Stragglers) > 0 {
+		fields = append(fields,
+			zap.String("straggler_ranks", list(s.Stragglers, ", ", func(s Straggler) int64 { return int64(s.Rank) })),
+			zap.String("straggler_lag_times", list(s.Stragglers, ", ", func(s Straggler) int64 { return int64(s.Lag) })))
 	}
 	if s.Error != "" {
 		fields = append(fields, flag("has_error", true), zap.String("error", s.Error))

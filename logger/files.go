@@ -7,15 +7,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 
+	"github.com/lockstep-go/lockstep/internal/machine"
 	"github.com/lockstep-go/lockstep/internal/profile"
 )
 
 func (r *Recorder) header() *profile.Header {
 	h := &profile.Header{
-		Origin: originOf(r.group, r.origin), Model: r.model.Name, BLAS: r.model.BLAS,
-		Hook: r.layout.Hook, BucketBytes: r.layout.BucketBytes, CPUs: runtime.NumCPU(),
+		Origin: originOf(r.group), Model: r.model.Name, BLAS: r.model.BLAS,
+		Hook: r.layout.Hook, BucketBytes: r.layout.BucketBytes, CPUs: machine.CPUs(), Quota: machine.Quota(),
 	}
 	for _, p := range r.layout.Params {
 		h.Params = append(h.Params, profile.Param{Name: p.Name, Bytes: p.Bytes})

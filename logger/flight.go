@@ -46,7 +46,7 @@ func writeFlight(w io.Writer, g *pg.Group, cause error) error {
 	if g == nil {
 		return fmt.Errorf("logger: %w: the group is nil", pg.ErrInvalid)
 	}
-	flight := profile.Flight{Origin: originOf(g, time.Now()), Calls: g.History()}
+	flight := profile.Flight{Origin: originOf(g), Calls: g.History()}
 	flight.Alive, _ = g.Alive() // not every backend knows
 	if cause == nil {
 		cause = g.Err()
@@ -59,7 +59,7 @@ func writeFlight(w io.Writer, g *pg.Group, cause error) error {
 	return encoder.Encode(flight)
 }
 
-func originOf(g *pg.Group, at time.Time) profile.Origin {
+func originOf(g *pg.Group) profile.Origin {
 	host, _ := os.Hostname() // the files are of use without it
-	return profile.Origin{Group: g.Name(), Rank: g.Rank(), Size: g.Size(), Backend: g.BackendName(), Host: host, Time: at}
+	return profile.Origin{Group: g.Name(), Rank: g.Rank(), Size: g.Size(), Backend: g.BackendName(), Host: host, Time: time.Now()}
 }

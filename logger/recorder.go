@@ -31,6 +31,7 @@ type Recorder struct {
 	work           atomic.Int64
 	bytesSent      atomic.Int64
 	bucketsReduced atomic.Int64
+	rounds         atomic.Int64 // steps that communicated, those served while joining included
 
 	mu sync.Mutex
 	tally
@@ -40,6 +41,7 @@ type Recorder struct {
 	filesErr  error
 	closed    bool
 	stepsBase int64 // bucketsReduced when the last step ended
+	joinBase  int64 // rounds when Join was called
 }
 
 // pass is the state of one forward and backward pass.
@@ -68,14 +70,6 @@ func New(g *pg.Group, log *zap.Logger, c Config, m Model) (*Recorder, error) {
 		}
 	}
 	return r, nil
-}
-
-// Group returns the group that New was given.
-func (r *Recorder) Group() *pg.Group {
-	if r == nil {
-		return nil
-	}
-	return r.group
 }
 
 func (r *Recorder) now() time.Duration { return r.config.Now().Sub(r.origin) }
@@ -110,14 +104,14 @@ func (r *Recorder) Rebuild(buckets [][]int) {
 	r.buckets, r.rebuilt = cloneBuckets(buckets), true
 }
 
-// Join records that this rank is out of data. The steps in which it serves the others are neither counted nor timed.
+// Join records that this rank is out of data. The steps in which it serves the others are not timed.
 func (r *Recorder) Join() {
 	if r == nil {
 		return
 	}
 	r.mu.Lock()
 	r.joins++
-	r.joining, r.pass = true, pass{}
+	r.joining, r.joinBase, r.pass = true, r.rounds.Load(), pass{}
 	r.setStep(nil)
 	r.work.Store(0)
 	r.mu.Unlock()
@@ -131,6 +125,10 @@ func (r *Recorder) Joined() {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.joining {
+		// Counting the steps served keeps the ranks' iterations, and so their samples, in line.
+		r.iteration += r.rounds.Load() - r.joinBase
+	}
 	r.joining, r.stepsBase = false, r.bucketsReduced.Load()
 }
 

@@ -7,7 +7,7 @@ import (
 	"github.com/lockstep-go/lockstep/internal/profile"
 )
 
-// Percentiles and the straggler are taken over this many of the latest timed steps.
+// Percentiles and stragglers are taken over this many of the latest timed steps.
 const windowLength = 256
 
 // Stats is a snapshot of a Recorder. It shares no memory with it.
@@ -21,7 +21,7 @@ type Stats struct {
 	// Rebuilt lists each bucket's parameters after a rebuild, and is nil before.
 	Rebuilt [][]int `json:"rebuilt"`
 
-	// Iteration counts the steps that synchronized and have ended; Samples, those of them that were timed.
+	// Iteration counts the steps that synchronized, also those served while joining; Samples, those that were timed.
 	Iteration int64 `json:"iteration"`
 	Samples   int64 `json:"samples"`
 	// BytesSent is all that the hooks have handed the group, in every step.
@@ -47,17 +47,18 @@ type Stats struct {
 	// Gradients, in the order in which they became ready, and Buckets describe the latest timed step.
 	Gradients []Gradient `json:"gradients"`
 	Buckets   []Bucket   `json:"buckets"`
-	// Straggler is nil unless the others keep waiting for one rank.
-	Straggler *Straggler `json:"straggler"`
+	// Stragglers are the ranks that the others keep waiting for.
+	Stragglers []Straggler `json:"stragglers"`
 }
 
-// A Timer sums up one duration. Mean covers all timed steps, and the percentiles the latest 256.
+// A Timer sums up one duration. Total and Mean cover all timed steps, and the percentiles the latest 256.
 type Timer struct {
-	Last time.Duration `json:"last_ns"`
-	Mean time.Duration `json:"mean_ns"`
-	P50  time.Duration `json:"p50_ns"`
-	P90  time.Duration `json:"p90_ns"`
-	P99  time.Duration `json:"p99_ns"`
+	Last  time.Duration `json:"last_ns"`
+	Total time.Duration `json:"total_ns"`
+	Mean  time.Duration `json:"mean_ns"`
+	P50   time.Duration `json:"p50_ns"`
+	P90   time.Duration `json:"p90_ns"`
+	P99   time.Duration `json:"p99_ns"`
 }
 
 // A Gradient says how long after the start of the backward pass the gradient of Layout.Params[Param] was ready.
@@ -76,11 +77,11 @@ type Bucket struct {
 	Transfer time.Duration `json:"transfer_ns"`
 }
 
-// A Straggler is a rank that was last in three timed steps of four or more, by a median 15% of its work or more.
+// A Straggler is a rank that trailed the median rank by a tenth of its own work in three timed steps of four.
 type Straggler struct {
 	Rank int `json:"rank"`
-	// Lead is how much longer than the others it works in a step.
-	Lead time.Duration `json:"lead_ns"`
+	// Lag is how much longer it works in a step.
+	Lag time.Duration `json:"lag_ns"`
 }
 
 // tally is what a Recorder has learnt so far.
@@ -93,7 +94,7 @@ type tally struct {
 	iteration, samples       int64
 	lastReduced, unusedBytes int64
 	last                     profile.Step
-	races                    window[profile.Race]
+	late                     window[[]profile.Lag]
 	timers                   struct{ step, forward, backward, comm, overlap, exposed series }
 }
 
@@ -137,8 +138,8 @@ func (r *Recorder) stats() Stats {
 	for _, b := range r.last.Buckets {
 		s.Buckets = append(s.Buckets, Bucket{Bytes: b.Bytes, Sent: b.Sent, Wait: b.Start - b.Launch, Transfer: b.Finish - b.Start})
 	}
-	if rank, lead, _ := profile.Straggler(r.races.values); rank >= 0 {
-		s.Straggler = &Straggler{rank, lead}
+	for _, lag := range profile.Stragglers(r.late.values) {
+		s.Stragglers = append(s.Stragglers, Straggler{lag.Rank, lag.By})
 	}
 	return s
 }
@@ -175,5 +176,5 @@ func (s *series) timer() Timer {
 	sorted := slices.Clone(s.recent.values)
 	slices.Sort(sorted)
 	at := func(percent int) time.Duration { return sorted[(percent*len(sorted)-1)/100] }
-	return Timer{Last: s.last, Mean: s.sum / time.Duration(s.recent.count), P50: at(50), P90: at(90), P99: at(99)}
+	return Timer{Last: s.last, Total: s.sum, Mean: s.sum / time.Duration(s.recent.count), P50: at(50), P90: at(90), P99: at(99)}
 }

@@ -36,9 +36,11 @@ type Header struct {
 	Model       string  `json:"model"`
 	Hook        string  `json:"hook"`
 	BLAS        string  `json:"blas"`
-	CPUs        int     `json:"cpus"`
 	BucketBytes int     `json:"bucket_cap_bytes"`
 	Params      []Param `json:"params"`
+	// CPUs lists those that the rank may run on, and Quota is how many its control group pays for, or 0 for all.
+	CPUs  []int   `json:"cpus"`
+	Quota float64 `json:"cpu_quota,omitempty"`
 }
 
 // A Param is one of the model's parameters.
@@ -47,7 +49,7 @@ type Param struct {
 	Bytes int64  `json:"bytes"`
 }
 
-// A Step is one timed iteration. Its instants are nanoseconds since the Header's Time, on the rank's own clock.
+// A Step is one timed iteration. Its instants are nanoseconds since recording began, on the rank's own clock.
 type Step struct {
 	Iteration int64 `json:"iteration"`
 	// Start is the end of the iteration before, so that the solver and the loading of data come first.
@@ -89,7 +91,10 @@ type Bucket struct {
 // A Flight is a dump of one rank's flight recorder.
 type Flight struct {
 	Origin
-	Error string      `json:"error,omitempty"`
-	Alive []int       `json:"alive,omitempty"`
+	Error string `json:"error,omitempty"`
+	Alive []int  `json:"alive,omitempty"`
+	// Truncated is set by a reader that found the dump cut short.
+	Truncated bool `json:"-"`
+	// Calls comes last, so that a dump that is cut short still says whose it is.
 	Calls []pg.Record `json:"calls"`
 }

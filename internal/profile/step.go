@@ -58,21 +58,14 @@ func Percentile[T cmp.Ordered](values []T, p float64) (value T) {
 // Median returns the middle value, or the lower of the two middle ones.
 func Median[T cmp.Ordered](values []T) T { return Percentile(values, 0.5) }
 
-// Last takes each rank's Work in one step, zero where unknown, and returns the rank that took longest and its lead
-// over the median of the others. It returns false if fewer than two ranks are known.
-func Last(work []time.Duration) (rank int, lead time.Duration, ok bool) {
-	var known []time.Duration
-	for r, w := range work {
-		if w > 0 {
-			known = append(known, w)
-		}
-		if w > work[rank] {
-			rank = r
+// Sound reports whether the step's phases are in order and its indices lie below params.
+func (s *Step) Sound(params int) bool {
+	outside := func(param int) bool { return param < 0 || param >= params }
+	for _, b := range s.Buckets {
+		if !slices.IsSorted([]time.Duration{s.Start, b.Launch, b.Start, b.Finish, s.End}) || slices.ContainsFunc(b.Params, outside) {
+			return false
 		}
 	}
-	if len(known) < 2 {
-		return 0, 0, false
-	}
-	slices.Sort(known)
-	return rank, work[rank] - known[(len(known)-1)/2], true
+	return slices.IsSorted([]time.Duration{0, s.Start, s.Forward, s.Backward, s.Computed, s.End}) &&
+		!slices.ContainsFunc(s.Ready, func(r Ready) bool { return outside(r.Param) })
 }

@@ -1,0 +1,268 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/profile"
+	"github.com/lockstep-go/lockstep/internal/ranks"
+)
+
+// A Cause is a kind of finding.
+type Cause string
+
+// The causes that a report can name.
+const (
+	SlowRank        Cause = "Slow rank"
+	UnevenSteps     Cause = "Uneven steps"
+	TooManyRanks    Cause = "More ranks than CPUs"
+	OversizedBucket Cause = "Oversized bucket"
+	TinyBuckets     Cause = "Tiny buckets"
+	SlowLink        Cause = "Slow link"
+	ShortSteps      Cause = "Too little work in a step"
+	BlockingCalls   Cause = "Collectives inside the passes"
+	SlowInput       Cause = "Slow solver or input"
+	PureGoBLAS      Cause = "Pure Go matrix products"
+)
+
+// Advice is a finding and its remedy.
+type Advice struct {
+	Cause           Cause
+	Finding, Remedy string
+	// Cost is the time in each step that the finding concerns.
+	Cost time.Duration
+}
+
+// Fractions of a step, sizes and times below which a finding is not worth the reader's attention.
+const (
+	notable       = 0.1
+	substantial   = 0.25
+	dominant      = 0.5
+	computeBound  = 0.75
+	longCompute   = 50 * time.Millisecond
+	longInput     = 5 * time.Millisecond
+	worthCutting  = time.Millisecond // below this a bucket's time is mostly latency, which cutting it only multiplies
+	smallBucket   = 128 << 10
+	severalSmall  = 8
+	bucketDivisor = 4
+)
+
+func (j *Job) advise() (advice []Advice) {
+	if j.Steps < profile.MinSteps {
+		return nil
+	}
+	for _, rule := range []func() *Advice{j.crowding, j.lateness, j.communication, j.input, j.blas} {
+		if a := rule(); a != nil {
+			advice = append(advice, *a)
+		}
+	}
+	slices.SortStableFunc(advice, func(a, b Advice) int { return cmp.Compare(b.Cost, a.Cost) })
+	return advice
+}
+
+func (j *Job) share(d time.Duration) float64 { return ratio(d, j.Step) }
+
+// ofStep words a duration along with its share of the step.
+func (j *Job) ofStep(d time.Duration) string {
+	return fmt.Sprintf("%s (%s of a step)", duration(d), percent(j.share(d)))
+}
+
+// crowded returns a host that runs more ranks than it has CPUs for.
+func (j *Job) crowded() (host string, procs int, cpus float64, found bool) {
+	byHost := map[string][]*recording{}
+	for _, rec := range j.recordings {
+		byHost[rec.Host] = append(byHost[rec.Host], rec)
+	}
+	for _, host := range slices.Sorted(maps.Keys(byHost)) {
+		recs := byHost[host]
+		all := slices.Concat(measureAll(recs, func(rec *recording) []int { return rec.CPUs })...)
+		slices.Sort(all)
+		cpus := float64(len(slices.Compact(all)))
+		if quota := recs[0].Quota; quota > 0 {
+			cpus = min(cpus, quota)
+		}
+		if cpus > 0 && len(recs) > 1 && float64(len(recs)) > cpus {
+			return host, len(recs), cpus, true
+		}
+	}
+	return "", 0, 0, false
+}
+
+func (j *Job) crowding() *Advice {
+	host, procs, cpus, found := j.crowded()
+	if !found {
+		return nil
+	}
+	return &Advice{
+		Cause: TooManyRanks, Cost: j.Step,
+		Finding: fmt.Sprintf("Host %q runs %d ranks on %.4g CPUs, so they take turns, and time that looks like communication "+
+			"may be spent waiting for a CPU.", host, procs, cpus),
+		Remedy: fmt.Sprintf("Run fewer ranks there, at most %d, with a larger batch on each.", max(1, int(cpus))),
+	}
+}
+
+func (j *Job) lateness() *Advice {
+	if len(j.Stragglers) == 0 {
+		if _, _, _, crowded := j.crowded(); crowded || j.share(j.Waiting) < substantial {
+			return nil
+		}
+		return &Advice{
+			Cause: UnevenSteps, Cost: j.Waiting,
+			Finding: fmt.Sprintf("The average rank waits %s for later ones, and the ranks take turns at being late.", j.ofStep(j.Waiting)),
+			Remedy: "Give the ranks batches of equal cost and stop other programs on their CPUs. " +
+				"Accumulate evens the work out over several batches.",
+		}
+	}
+	worst := slices.MaxFunc(j.Stragglers, func(a, b profile.Lag) int { return cmp.Compare(a.By, b.By) })
+	if j.share(worst.By) < notable {
+		return nil
+	}
+	slow := j.Ranks[slices.IndexFunc(j.Ranks, func(r Rank) bool { return r.Rank == worst.Rank })]
+	a := &Advice{Cause: SlowRank, Cost: worst.By}
+	where := "in its forward and backward passes"
+	a.Remedy = "Check that its batches are no larger than the others', and that no other program, quota or slower processor holds it back."
+	between := slow.Between - median(j.Ranks, func(r Rank) time.Duration { return r.Between })
+	if between > slow.Compute()-median(j.Ranks, Rank.Compute) {
+		where = "between steps"
+		a.Remedy = "Look at what only it does there, such as logging, evaluation or reading from a slower disk, and load its batches ahead of time."
+	}
+	a.Finding = fmt.Sprintf("The others wait for %s. Rank %d, on host %q, is late in %s of the steps, by %s, and loses the time %s.",
+		ranks.Name(j.StragglerRanks()), slow.Rank, slow.Host, percent(slow.Late), j.ofStep(worst.By), where)
+	return a
+}
+
+// StragglerRanks returns the numbers of the Stragglers.
+func (j *Job) StragglerRanks() []int {
+	return measureAll(j.Stragglers, func(lag profile.Lag) int { return lag.Rank })
+}
+
+// communication finds the main reason why communication shows.
+func (j *Job) communication() *Advice {
+	// On a crowded host a transfer's time is mostly the other ranks' computation, and without a rank's steps
+	// it may be a wait for that rank.
+	if _, _, _, crowded := j.crowded(); crowded || j.partial() || j.Size == 1 || len(j.Buckets) == 0 {
+		return nil
+	}
+	if a := j.oversizedBucket(); a != nil || j.share(j.Unhidden) < substantial {
+		return a
+	}
+	a := &Advice{Cost: j.Unhidden}
+	lead := fmt.Sprintf("Communication shows for %s", j.ofStep(j.Unhidden))
+	blocked := median(j.rounds, func(r round) time.Duration { return sum(measureAll(r.last().Blocked, profile.Span.Length)) })
+	size := median(j.Buckets, func(b Bucket) int64 { return b.Bytes })
+	transfer := sum(measureAll(j.Buckets, func(b Bucket) time.Duration { return b.Transfer }))
+	switch {
+	case len(j.Buckets) >= severalSmall && size < smallBucket && blocked < transfer:
+		a.Cause, a.Remedy = TinyBuckets, "Use larger buckets: raise BucketBytes to a few MiB."
+		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.", lead, len(j.Buckets), bytes(size))
+	case blocked > j.Unhidden/2 && blocked > transfer:
+		a.Cause = BlockingCalls
+		a.Finding = fmt.Sprintf("%s, of which %s is in collectives that hold up the passes, such as SyncBatchNorm's.", lead, duration(blocked))
+		a.Remedy = "Synchronize fewer BatchNorm layers, or give each rank a larger batch."
+	case j.Sent() < smallBucket && transfer < worthCutting || j.Backend == "shm":
+		a.Cause, a.Remedy = ShortSteps, "Give each rank a larger batch, call Accumulate on most batches, or use fewer ranks."
+		a.Finding = fmt.Sprintf("%s, to send %s after only %s of computation.", lead, bytes(j.Sent()), duration(median(j.Ranks, Rank.Compute)))
+	default:
+		a.Cause, a.Remedy = SlowLink, j.linkRemedy()
+		a.Finding = fmt.Sprintf("%s. Sending %s over %s takes %s, which is %s; the backward pass takes %s.", lead, bytes(j.Sent()), j.Backend,
+			duration(transfer), rate(j.Sent(), transfer), duration(median(j.Ranks, func(r Rank) time.Duration { return r.Backward })))
+	}
+	return a
+}
+
+// Sent returns the bytes that a rank hands the group in a step.
+func (j *Job) Sent() int64 { return sum(measureAll(j.Buckets, func(b Bucket) int64 { return b.Sent })) }
+
+// Bytes returns the size of the gradients.
+func (j *Job) Bytes() int64 {
+	return sum(measureAll(j.Params, func(p profile.Param) int64 { return p.Bytes }))
+}
+
+func (j *Job) linkRemedy() string {
+	const otherwise = ` Otherwise call Accumulate on most batches, or use fewer ranks. "lockstep doctor" under the same launcher measures each link.`
+	oneHost := !slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Host != j.Ranks[0].Host })
+	switch compression := ratio(j.Sent(), j.Bytes()); {
+	case oneHost && j.Backend == "tcp":
+		return "All ranks name the same host, so use the shm backend, or else halve the bytes with hooks.FP16." + otherwise
+	case compression > 0.75:
+		return "Send fewer bytes: hooks.FP16 halves those of float32, and hooks.PowerSGD cuts further." + otherwise
+	case compression > 0.2:
+		return "The hook compresses already; hooks.PowerSGD would cut further." + otherwise
+	}
+	return "The hook compresses well already, and its own arithmetic counts as transfer: try a cheaper setting." + otherwise
+}
+
+// oversizedBucket replays the steps with smaller buckets at the same speed, and speaks up if that hides
+// at least half of the communication that shows now.
+func (j *Job) oversizedBucket() *Advice {
+	largest := slices.MaxFunc(j.Buckets, func(a, b Bucket) int { return cmp.Compare(a.Transfer, b.Transfer) })
+	limit := largest.Bytes / bucketDivisor
+	if largest.Transfer < worthCutting || limit < smallBucket {
+		return nil
+	}
+	gain := median(j.rounds, func(r round) time.Duration {
+		s := r.last()
+		return j.replay(s, largest.Bytes) - j.replay(s, limit)
+	})
+	if j.share(gain) < notable || gain < j.Unhidden/2 {
+		return nil
+	}
+	index := slices.IndexFunc(j.Buckets, func(b Bucket) bool { return b.Transfer == largest.Transfer })
+	return &Advice{
+		Cause: OversizedBucket, Cost: gain,
+		Finding: fmt.Sprintf("Bucket %d holds %s of the %s of gradients. It is full only when %s of the backward pass is over, "+
+			"and then takes %s, so communication shows for %s.",
+			index, bytes(largest.Bytes), bytes(j.Bytes()), percent(largest.Full), duration(largest.Transfer), j.ofStep(j.Unhidden)),
+		Remedy: fmt.Sprintf("Use smaller buckets: with BucketBytes at %s the same transfers would start sooner, "+
+			"and save up to %s a step if a CPU is free to run them.", bytes(limit), duration(gain)),
+	}
+}
+
+// replay returns how long after the backward pass the transfers would end, were no bucket filled past limit.
+func (j *Job) replay(s *profile.Step, limit int64) time.Duration {
+	readyAt := map[int]time.Duration{}
+	for _, ready := range s.Ready {
+		readyAt[ready.Param] = ready.At
+	}
+	var free time.Duration
+	for _, b := range s.Buckets {
+		at := func(param int) time.Duration { return cmp.Or(readyAt[param], b.Launch) }
+		params := slices.SortedFunc(slices.Values(b.Params), func(x, y int) int { return cmp.Compare(at(x), at(y)) })
+		var filled int64
+		for i, param := range params {
+			if filled += j.Params[param].Bytes; filled >= limit || i == len(params)-1 {
+				free = max(free, at(param)) + time.Duration(float64(b.Finish-b.Start)*ratio(filled, b.Bytes))
+				filled = 0
+			}
+		}
+	}
+	return max(0, free-s.Computed)
+}
+
+func (j *Job) input() *Advice {
+	between := median(j.Ranks, func(r Rank) time.Duration { return r.Between })
+	if j.share(between) < dominant || between < longInput {
+		return nil
+	}
+	return &Advice{
+		Cause: SlowInput, Cost: between,
+		Finding: fmt.Sprintf("The ranks spend %s between steps, in the solver, in loading data or in the loop's own code.", j.ofStep(between)),
+		Remedy:  "Load batches ahead of time on another goroutine, and use the fused solvers of ddp/solver. A CPU profile shows which matters.",
+	}
+}
+
+func (j *Job) blas() *Advice {
+	compute := median(j.Ranks, Rank.Compute)
+	if !strings.HasPrefix(strings.TrimPrefix(j.BLAS, "*"), "gonum") || j.share(compute) < computeBound || compute < longCompute {
+		return nil
+	}
+	return &Advice{
+		Cause: PureGoBLAS, Cost: compute / 2,
+		Finding: fmt.Sprintf("Forward and backward take %s, with matrix products in pure Go.", j.ofStep(compute)),
+		Remedy:  "Call blas.UseNative, from ddp/blas, to hand them to a native BLAS.",
+	}
+}

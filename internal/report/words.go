@@ -1,0 +1,68 @@
+package report
+
+import (
+	"fmt"
+	"strings"
+	"time"
+	"unicode"
+)
+
+func duration(d time.Duration) string {
+	switch {
+	case d == 0:
+		return "0"
+	case d < time.Millisecond:
+		return significant(float64(d)/1e3) + " µs"
+	case d < time.Second:
+		return significant(float64(d)/1e6) + " ms"
+	}
+	return significant(d.Seconds()) + " s"
+}
+
+func bytes(n int64) string {
+	if n < 1024 {
+		return fmt.Sprint(n, " B")
+	}
+	value, units := float64(n)/1024, []string{"KiB", "MiB", "GiB"}
+	for value >= 1024 && len(units) > 1 {
+		value, units = value/1024, units[1:]
+	}
+	return significant(value) + " " + units[0]
+}
+
+func rate(n int64, d time.Duration) string {
+	if d <= 0 {
+		return "instant"
+	}
+	return bytes(int64(float64(n)/d.Seconds())) + "/s"
+}
+
+// significant keeps three digits, and never uses an exponent.
+func significant(value float64) string {
+	switch {
+	case value < 9.995:
+		return fmt.Sprintf("%.2f", value)
+	case value < 99.95:
+		return fmt.Sprintf("%.1f", value)
+	}
+	return fmt.Sprintf("%.0f", value)
+}
+
+func percent(fraction float64) string { return fmt.Sprintf("%.0f%%", 100*fraction) }
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// plain keeps text from a file from steering the terminal or starting a line of its own.
+func plain(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
+}
