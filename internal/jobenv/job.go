@@ -198,7 +198,7 @@ func (r *reader) master(c claim, oneHost bool) Master {
 	case r.Env("MASTER_ADDR") == "" && oneHost && c.id != "":
 		return Master{}
 	case m.Host == "":
-		r.fail(fmt.Errorf("%w: it must name the host of rank 0", halfSet(c.rank.variable, "MASTER_ADDR")))
+		r.fail(fmt.Errorf("%s is set but %w", c.rank.variable, ErrNoMaster))
 	case notAddress != nil && strings.ContainsAny(m.Host, ":/, \t\n"):
 		r.fail(malformed("MASTER_ADDR", m.Host, "a host's name or address without a port"))
 	case m.Port == 0:
@@ -209,3 +209,6 @@ func (r *reader) master(c claim, oneHost bool) Master {
 
 // ErrNoLauncher is the error of needing a job where nothing describes one.
 var ErrNoLauncher = errors.New("no launcher started this process: RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are not set")
+
+// ErrNoMaster comes with a Job that lacks only its Master.
+var ErrNoMaster = errors.New("MASTER_ADDR is not: it must name the host of rank 0")
