@@ -11,3 +11,6 @@ func nap(d time.Duration) {
 	span := unix.NsecToTimespec(int64(d))
 	_ = unix.Nanosleep(&span, nil) // a signal only makes the next poll early
 }
+
+// yield offers the processor to another thread.
+func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

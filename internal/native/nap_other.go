@@ -5,3 +5,5 @@ package native
 import "time"
 
 func nap(d time.Duration) { time.Sleep(d) }
+
+func yield() {}

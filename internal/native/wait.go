@@ -7,38 +7,47 @@ import (
 )
 
 const (
-	eagerPolls   = 200
+	tightPolls   = 32
 	shortestRest = 10 * time.Microsecond
-	longestRest  = time.Millisecond
+	longestRest  = 10 * time.Millisecond
 )
 
-// A Pacer spaces out the polls of a library that makes progress only while it is polled. The first ones follow each
-// other at once. After those it sleeps for an eighth of the time waited so far, so that a long wait costs little
-// processor time and ends little late. The zero value is the start of a wait.
+// A Pacer spaces out the polls of one wait for a library that makes progress only while it is polled.
+// Once its eagerness is spent it sleeps for an eighth of the time waited so far, so that a long wait costs little
+// processor time and ends little late.
 type Pacer struct {
+	// Eager is how long it polls without sleeping, though it gives way to whatever else can run.
+	Eager time.Duration
+
 	polls int
 	since time.Time
 }
 
-// Rest is called after each poll that found nothing.
-func (p *Pacer) Rest() {
-	if p.polls++; p.polls < eagerPolls {
+// Rest is called after each poll that found nothing. A long rest ends early when wake is ready.
+func (p *Pacer) Rest(wake <-chan struct{}) {
+	if p.polls++; p.polls < tightPolls {
 		return
 	}
-	if p.polls == eagerPolls {
+	if p.polls == tightPolls {
 		p.since = time.Now()
 	}
-	if rest := time.Since(p.since) / 8; rest < longestRest {
-		runtime.Gosched() // the nap may hold this thread's processor
-		nap(max(rest, shortestRest))
-	} else {
-		time.Sleep(longestRest)
+	runtime.Gosched()
+	switch waited := time.Since(p.since); {
+	case waited < p.Eager:
+		yield()
+	case waited/8 < time.Millisecond:
+		nap(max(waited/8, shortestRest))
+	default:
+		select {
+		case <-time.After(min(waited/8, longestRest)):
+		case <-wake:
+			p.polls = 0
+		}
 	}
 }
 
 // Poll calls test until it reports that it is done or fails, or until ctx ends.
-func Poll(ctx context.Context, test func() (done bool, err error)) error {
-	var pacer Pacer
+func (p *Pacer) Poll(ctx context.Context, test func() (done bool, err error)) error {
 	for {
 		if done, err := test(); done || err != nil {
 			return err
@@ -46,8 +55,13 @@ func Poll(ctx context.Context, test func() (done bool, err error)) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		pacer.Rest()
+		p.Rest(ctx.Done())
 	}
+}
+
+// Poll is [Pacer.Poll] with no eagerness.
+func Poll(ctx context.Context, test func() (done bool, err error)) error {
+	return new(Pacer).Poll(ctx, test)
 }
 
 // Detach runs a call that blocks in C and waits for it until ctx ends. Nothing can interrupt such a call, so it is

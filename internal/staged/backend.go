@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/lockstep-go/lockstep/internal/native"
@@ -17,6 +18,13 @@ import (
 const (
 	partBytes     = 256 << 10
 	mostPieceSize = 32 << 20
+)
+
+// The first wait of a call is for the slowest rank, and may be long. In the later ones all ranks are at work,
+// and one that sleeps holds up the rest.
+const (
+	eagerForRanks = 100 * time.Microsecond
+	eagerForData  = time.Millisecond
 )
 
 // Backend is a pg.Backend and a pg.Messenger.
@@ -101,7 +109,8 @@ func (b *Backend) compare(ctx context.Context, own *pg.Signature) error {
 	for i, bits := range own {
 		b.in[i], b.in[size+i] = bits, ^bits
 	}
-	if err := b.run(ctx, Transfer{Kind: pg.KindAllReduce, Type: pg.Uint64, In: b.in[:2*size], Out: b.out[:2*size]}); err != nil {
+	t := Transfer{Kind: pg.KindAllReduce, Type: pg.Uint64, In: b.in[:2*size], Out: b.out[:2*size]}
+	if err := b.runPaced(ctx, t, native.Pacer{Eager: eagerForRanks}); err != nil {
 		return err
 	}
 	var disputed byte
@@ -126,6 +135,10 @@ func share[T pg.Signature | float64 | int64](ctx context.Context, b *Backend, ow
 
 // run starts a transfer and waits for it.
 func (b *Backend) run(ctx context.Context, t Transfer) error {
+	return b.runPaced(ctx, t, native.Pacer{Eager: eagerForData})
+}
+
+func (b *Backend) runPaced(ctx context.Context, t Transfer, pacer native.Pacer) error {
 	if err := errors.Join(b.failed(), ctx.Err()); err != nil {
 		return err
 	}
@@ -136,7 +149,7 @@ func (b *Backend) run(ctx context.Context, t Transfer) error {
 	if err != nil {
 		return err
 	}
-	return native.Poll(ctx, func() (bool, error) {
+	return pacer.Poll(ctx, func() (bool, error) {
 		if done, err := request(); done || err != nil {
 			return done, err
 		}

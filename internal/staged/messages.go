@@ -131,21 +131,24 @@ func (m *messenger) drive() {
 	defer idle.Stop()
 	var pacer native.Pacer
 	for m.life.Err() == nil {
-		var busy, advanced bool
+		var busy, moving, advanced bool
 		m.locked(func() (err error) {
 			advanced, err = m.advance()
-			busy = m.expectsEnvelope() || len(m.moving) > 0
+			moving = len(m.moving) > 0
+			busy = moving || m.expectsEnvelope()
 			return err
 		})
 		switch {
+		case advanced && moving:
+			pacer = native.Pacer{Eager: eagerForData}
 		case advanced:
-			pacer = native.Pacer{}
+			pacer = native.Pacer{Eager: eagerForRanks}
 		case busy:
-			pacer.Rest()
+			pacer.Rest(m.posted)
 		default:
 			select {
 			case <-m.posted:
-				pacer = native.Pacer{}
+				pacer = native.Pacer{Eager: eagerForRanks}
 			case <-idle.C:
 			case <-m.life.Done():
 			}

@@ -3,7 +3,6 @@
 package mpi
 
 import (
-	"net/netip"
 	"os"
 	"path/filepath"
 	"testing"
@@ -58,13 +57,11 @@ func TestSizeIsCheckedAgainstTheLauncher(t *testing.T) {
 }
 
 func TestStoreLeavesLoopbackOnlyForSeveralHosts(t *testing.T) {
-	hosts := func(hosts []string, chosen netip.Addr, master string) []string {
-		listen, dial := storeHosts(hosts, chosen, master)
+	hosts := func(master string, hosts ...string) []string {
+		listen, dial := storeHosts(hosts, master)
 		return []string{listen, dial}
 	}
-	one, two, chosen := []string{"a", "a"}, []string{"a", "a", "b"}, netip.MustParseAddr("192.0.2.1")
-	assert.Equal(t, []string{"127.0.0.1", "127.0.0.1"}, hosts(one, chosen, "master"))
-	assert.Equal(t, []string{"192.0.2.1", "192.0.2.1"}, hosts(two, chosen, "master"))
-	assert.Equal(t, []string{"", "master"}, hosts(two, netip.Addr{}, "master"))
-	assert.Equal(t, []string{"", "a"}, hosts(two, netip.Addr{}, ""))
+	assert.Equal(t, []string{"127.0.0.1", "127.0.0.1"}, hosts("master", "a", "a"))
+	assert.Equal(t, []string{"", "master"}, hosts("master", "a", "a", "b"))
+	assert.Equal(t, []string{"", "a"}, hosts("", "a", "a", "b"))
 }

@@ -22,8 +22,6 @@ import (
 type Connector struct {
 	// Library is the path of the MPI library. Empty means LOCKSTEP_MPI_LIBRARY, or else a search.
 	Library string
-
-	world *world // set by Bootstrap
 }
 
 // Name returns "mpi".
@@ -38,20 +36,22 @@ func (m Connector) Version() (string, error) {
 	return lib.String(), nil
 }
 
-// Connect implements [pg.Connector] for the Connector in the result of [Connector.Bootstrap].
+// Connect implements [pg.Connector], once [Connector.Locate] has started MPI.
 // The group may be any of the job's processes, in any order.
 func (m Connector) Connect(ctx context.Context, c pg.Config) (pg.Backend, error) {
-	if m.world == nil {
-		return nil, &pg.Error{Class: pg.ErrInvalid, Reason: "MPI has not been started; use package launch, or the Config that Bootstrap returns"}
-	}
 	if err := staged.Refuse(c, m.Name()); err != nil {
 		return nil, err
 	}
+	w := running.Load()
+	if w == nil {
+		return nil, &pg.Error{Class: pg.ErrInvalid, Reason: "MPI has not been started; use package launch, or call Locate first"}
+	}
+	w.patience.Store(int64(c.Timeout))
 	keys := make([]string, c.Size)
 	for rank := range keys {
 		keys[rank] = "process/" + strconv.Itoa(rank)
 	}
-	if err := c.Store.Set(ctx, keys[c.Rank], fmt.Append(nil, m.world.rank, rand.Uint32())); err != nil {
+	if err := c.Store.Set(ctx, keys[c.Rank], fmt.Append(nil, w.rank, rand.Uint32())); err != nil {
 		return nil, err
 	}
 	values, err := c.Store.MultiGet(ctx, keys...)
@@ -64,13 +64,13 @@ func (m Connector) Connect(ctx context.Context, c pg.Config) (pg.Backend, error)
 			return nil, fmt.Errorf("reading the MPI rank of rank %d: %w", rank, err)
 		}
 		process := processes[rank]
-		if taken[process] || process < 0 || int(process) >= m.world.size {
+		if taken[process] || process < 0 || int(process) >= w.size {
 			reason := fmt.Sprintf("rank %d is not a process of its own in this MPI job", rank)
 			return nil, &pg.Error{Class: pg.ErrInvalid, Ranks: []int{rank}, Reason: reason}
 		}
 		taken[process] = true
 	}
-	return m.world.connect(ctx, c, processes, id)
+	return w.connect(ctx, c, processes, id)
 }
 
 // backend adds splitting to the staged backend.

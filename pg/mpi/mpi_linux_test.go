@@ -119,7 +119,7 @@ func TestAnotherLaunchersLibraryIsRefused(t *testing.T) {
 }
 
 func TestRefusals(t *testing.T) {
-	_, _, err := mpi.Connector{}.Bootstrap(t.Context(), pg.Config{RankOrder: true})
+	_, err := pg.New(t.Context(), pg.Config{Size: 1, Store: store.NewMemory(), Backend: mpi.Connector{}, RankOrder: true})
 	assert.ErrorIs(t, err, pg.ErrUnsupported)
 	_, err = pg.New(t.Context(), pg.Config{Size: 1, Store: store.NewMemory(), Backend: mpi.Connector{}})
 	assert.ErrorContains(t, err, "MPI has not been started")

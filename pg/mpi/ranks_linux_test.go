@@ -38,14 +38,15 @@ func TestMain(m *testing.M) {
 type role func(ctx context.Context, g *pg.Group, c pg.Config) error
 
 func play(ctx context.Context, name string) error {
-	// A job that depends on this timeout takes longer than its test allows.
-	c, release, err := mpi.Connector{}.Bootstrap(ctx, pg.Config{Timeout: time.Hour})
+	c, err := mpi.Connector{}.Locate(ctx)
 	if err != nil {
 		return err
 	}
+	// A job that depends on this timeout takes longer than its test allows.
+	c.Backend, c.Timeout = mpi.Connector{}, time.Hour
 	g, err := pg.New(ctx, c)
 	if err != nil {
-		return errors.Join(err, release())
+		return errors.Join(err, c.Store.Close())
 	}
 	roles := map[string]role{
 		"conform": conform, "fail": fail, "stall": stall, "leave": leave,
@@ -54,14 +55,14 @@ func play(ctx context.Context, name string) error {
 	if err = roles[name](ctx, g, c); err != nil {
 		g.Abort(err)
 	}
-	return errors.Join(err, g.Close(), release(), goleak.Find())
+	return errors.Join(err, g.Close(), c.Store.Close(), goleak.Find())
 }
 
 func conform(ctx context.Context, g *pg.Group, c pg.Config) error {
 	if g.LocalRank() != g.Rank() {
 		return fmt.Errorf("rank %d has local rank %d", g.Rank(), g.LocalRank())
 	}
-	if _, _, err := (mpi.Connector{}).Bootstrap(ctx, pg.Config{}); !errors.Is(err, pg.ErrInvalid) {
+	if _, err := (mpi.Connector{}).Locate(ctx); !errors.Is(err, pg.ErrInvalid) {
 		return fmt.Errorf("starting MPI again: %w", err)
 	}
 	if err := pgtest.CheckGroup(ctx, g, pgtest.Options{}); err != nil {

@@ -17,6 +17,9 @@ import (
 
 var errFinalized = errors.New("MPI has been finalized")
 
+// running stands for the library's own state, which belongs to the process: it is set once, when MPI has started.
+var running atomic.Pointer[world]
+
 // world is the running MPI of this process.
 type world struct {
 	lib        *library
@@ -24,6 +27,8 @@ type world struct {
 
 	// failed is set once the library may hold a request that will never finish, on which MPI_Finalize could hang.
 	failed atomic.Bool
+	// patience is how long to wait for the other ranks before finalizing, as a time.Duration.
+	patience atomic.Int64
 
 	// A call after MPI_Finalize would end the process, and a group that was never closed goes on making them.
 	calls     sync.RWMutex
@@ -36,6 +41,7 @@ type world struct {
 // start initializes MPI. Unless it fails, the caller must stop the world.
 func start(ctx context.Context, lib *library) (*world, error) {
 	w := &world{lib: lib, verdict: make(chan bool, 1), ended: make(chan error, 1)}
+	w.patience.Store(int64(closePatience))
 	started := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread() // MPI must be finalized by the thread that initialized it

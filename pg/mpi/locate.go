@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -20,48 +19,50 @@ import (
 )
 
 const (
-	defaultTimeout = 10 * time.Minute
-	closePatience  = 2 * time.Second
-	textBytes      = 320 // room for a host's name and a port
+	closePatience = 2 * time.Second
+	textBytes     = 320 // room for a host's name and a port
 )
 
-// Bootstrap starts MPI, which can happen once in a process, and returns c with the Rank, Size, LocalRank, Store and
-// Backend of the whole job, ready for [pg.New]. Rank 0 serves the store, under a fresh secret that travels over MPI.
-// All ranks call it; package launch does so for most programs. ctx and c.Timeout bound the start.
+// Locate starts MPI, which can happen once in a process, and returns the Rank, Size, LocalRank and Store of the whole
+// job. Rank 0 serves the store, under a fresh secret that travels over MPI. All ranks call it; package launch does so
+// for most programs. ctx bounds the start only.
 //
-// Call release after closing all groups. It waits up to c.Timeout for the other ranks to do so, and finalizes MPI.
-// If a group has failed on any rank it does neither, so that the process can exit and the launcher end the job.
-func (m Connector) Bootstrap(ctx context.Context, c pg.Config) (_ pg.Config, release func() error, _ error) {
-	if err := staged.Refuse(c, m.Name()); err != nil {
-		return c, nil, err
-	}
+// Close the store after all groups. That waits for the other ranks to do the same, for up to the timeout of the latest
+// group, and finalizes MPI. If a group has failed on any rank it does neither, so that the process can exit and
+// the launcher end the job.
+func (m Connector) Locate(ctx context.Context) (c pg.Config, _ error) {
 	lib, err := load(m.Library)
 	if err != nil {
-		return c, nil, err
+		return c, err
 	}
-	j := &job{timeout: cmp.Or(c.Timeout, defaultTimeout)}
-	ctx, cancel := context.WithTimeout(ctx, j.timeout)
-	defer cancel()
+	j := new(job)
 	if j.world, err = start(ctx, lib); err != nil {
-		return c, nil, fmt.Errorf("mpi: %w", err)
+		return c, fmt.Errorf("mpi: %w", err)
 	}
-	if c.LocalRank, err = j.openStore(ctx, c); err != nil {
-		return c, nil, errors.Join(fmt.Errorf("mpi: opening the store on rank %d: %w", j.rank, err), j.closeStore(), j.stop(false))
+	if c.LocalRank, err = j.openStore(ctx); err != nil {
+		return c, errors.Join(fmt.Errorf("mpi: opening the store on rank %d: %w", j.rank, err), j.stop(false), j.closeStore())
 	}
-	m.world = j.world
-	c.Rank, c.Size, c.Store, c.Backend = j.rank, j.size, store.WithPrefix(j.client, "job"), m
-	return c, sync.OnceValue(j.release), nil
+	running.Store(j.world)
+	c.Rank, c.Size, c.Store = j.rank, j.size, jobStore{store.WithPrefix(j.client, "job"), sync.OnceValue(j.leave)}
+	return c, nil
 }
 
 // job is a world with the store that its ranks share.
 type job struct {
 	*world
-	timeout time.Duration
-	server  *store.Server // on rank 0
-	client  *store.Client
+	server *store.Server // on rank 0
+	client *store.Client
 }
 
-func (j *job) openStore(ctx context.Context, c pg.Config) (localRank int, _ error) {
+// jobStore is the part of a job's store that is the caller's.
+type jobStore struct {
+	store.Store
+	leave func() error
+}
+
+func (s jobStore) Close() error { return s.leave() }
+
+func (j *job) openStore(ctx context.Context) (localRank int, _ error) {
 	host, err := os.Hostname()
 	if err != nil {
 		return 0, err
@@ -71,9 +72,9 @@ func (j *job) openStore(ctx context.Context, c pg.Config) (localRank int, _ erro
 		return 0, err
 	}
 	var address string
-	trust := store.TCPConfig{Secret: rand.Text(), TLS: c.TLS}
+	trust := store.TCPConfig{Secret: rand.Text()}
 	if j.rank == 0 {
-		listen, dial := storeHosts(hosts, c.Address, os.Getenv("MASTER_ADDR"))
+		listen, dial := storeHosts(hosts, os.Getenv("MASTER_ADDR"))
 		if j.server, err = store.Listen(net.JoinHostPort(listen, "0"), trust); err != nil {
 			return 0, err
 		}
@@ -101,12 +102,9 @@ func (j *job) openStore(ctx context.Context, c pg.Config) (localRank int, _ erro
 }
 
 // storeHosts returns where rank 0 listens, and where it tells the others to dial.
-func storeHosts(hosts []string, chosen netip.Addr, master string) (listen, dial string) {
-	switch {
-	case !slices.ContainsFunc(hosts, func(host string) bool { return host != hosts[0] }):
+func storeHosts(hosts []string, master string) (listen, dial string) {
+	if !slices.ContainsFunc(hosts, func(host string) bool { return host != hosts[0] }) {
 		return "127.0.0.1", "127.0.0.1"
-	case chosen.IsValid() && !chosen.IsUnspecified():
-		return chosen.String(), chosen.String()
 	}
 	// On its own host the name often resolves to loopback, so it is no guide to where to listen.
 	return "", cmp.Or(master, hosts[0])
@@ -145,9 +143,9 @@ func (j *job) exchange(ctx context.Context, kind pg.Kind, own string) (texts []s
 	return texts, nil
 }
 
-func (j *job) release() error {
+func (j *job) leave() error {
 	failed := j.failed.Load()
-	apart := staged.LeaveTogether(j.client, j.size, failed, j.timeout, j.everyone().Progress)
+	apart := staged.LeaveTogether(j.client, j.size, failed, time.Duration(j.patience.Load()), j.everyone().Progress)
 	// Finalizing comes first, and waits for every rank, so that the store is there until all have read the verdict.
 	err := errors.Join(j.stop(apart == nil), j.closeStore())
 	if apart != nil && !failed { // a failure here has been reported already
