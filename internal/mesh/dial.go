@@ -87,6 +87,20 @@ func Dial(ctx context.Context, c pg.Config, p Plan) ([]net.Conn, error) {
 	return m.conns, nil
 }
 
+// Decline stands in for the Dial of that name on a rank that err keeps from it, so that the others do not wait.
+// It returns the failure that they get.
+func Decline(ctx context.Context, c pg.Config, name string, err error) error {
+	reason := fmt.Sprintf("rank %d cannot meet the others: ", c.Rank)
+	failure := &pg.Error{Class: pg.ErrAborted, Ranks: []int{c.Rank}, Reason: reason + err.Error(), Cause: err}
+	if known, ok := errors.AsType[*pg.Error](err); ok {
+		failure.Class, failure.Reason, failure.Cause = known.Class, reason+known.Reason, known.Cause
+	}
+	_ = c.Store.Set(ctx, failureKey(name), encodeFailure(failure)) // without it the others time out
+	return failure
+}
+
+func failureKey(name string) string { return name + "/failure" }
+
 // CloseAll closes the result of Dial.
 func CloseAll(conns []net.Conn) {
 	for _, conn := range conns {
@@ -97,7 +111,6 @@ func CloseAll(conns []net.Conn) {
 }
 
 func (m *meeting) key(rank int) string { return m.plan.Name + "/" + strconv.Itoa(rank) }
-func (m *meeting) failureKey() string  { return m.plan.Name + "/failure" }
 
 func (m *meeting) run(ctx context.Context) error {
 	if err := m.config.Store.Set(ctx, m.key(m.config.Rank), []byte(m.token+" "+m.plan.Address)); err != nil {
@@ -135,7 +148,7 @@ func (m *meeting) watchForFailure(ctx context.Context) {
 }
 
 func (m *meeting) publishedFailure(ctx context.Context) *pg.Error {
-	value, _, _ := m.config.Store.TryGet(ctx, m.failureKey())
+	value, _, _ := m.config.Store.TryGet(ctx, failureKey(m.plan.Name))
 	failure, _ := decodeFailure(value, m.config.Size)
 	return failure
 }
@@ -261,7 +274,7 @@ func (m *meeting) admit(ctx context.Context, conn net.Conn, handshake func() (in
 }
 
 // inquest settles who is at fault, and tells the ranks that are still waiting.
-func (m *meeting) inquest(ctx context.Context, err error) *pg.Error {
+func (m *meeting) inquest(ctx context.Context, err error) error {
 	patience, cancel := context.WithTimeout(context.WithoutCancel(ctx), inquestTime)
 	defer cancel()
 	failure, known := errors.AsType[*pg.Error](err)
@@ -282,10 +295,9 @@ func (m *meeting) inquest(ctx context.Context, err error) *pg.Error {
 			failure.Class = pg.ErrAborted
 		}
 	default:
-		reason := fmt.Sprintf("rank %d cannot meet the others: %v", m.config.Rank, err)
-		failure = &pg.Error{Class: pg.ErrAborted, Ranks: []int{m.config.Rank}, Reason: reason, Cause: err}
+		return Decline(patience, m.config, m.plan.Name, err)
 	}
-	_ = m.config.Store.Set(patience, m.failureKey(), encodeFailure(failure)) // without it the others time out
+	_ = m.config.Store.Set(patience, failureKey(m.plan.Name), encodeFailure(failure)) // without it the others time out
 	return failure
 }
 

@@ -132,3 +132,97 @@ func TestGoodbyeFailsOnlyWhatNeedsTheRank(t *testing.T) {
 	require.NoError(t, all[1].Close())
 	assert.ErrorIs(t, post(all[0], pg.RecvOp(pg.Of(got), pg.AnySource, 0))(t.Context()), pg.ErrPeerLost)
 }
+
+func TestTagsMatchOutOfOrder(t *testing.T) {
+	all := healthy(t, 2)
+	large := noise(2 * maxPayload)
+	sent := post(all[0], pg.SendOp(pg.Of(large), 1, 1), pg.SendOp(pg.Of([]byte{9}), 1, 2))
+	small, got := []byte{0}, make([]byte, len(large))
+	require.NoError(t, post(all[1], pg.RecvOp(pg.Of(small), 0, 2))(t.Context()))
+	require.NoError(t, post(all[1], pg.RecvOp(pg.Of(got), 0, 1))(t.Context()))
+	require.NoError(t, sent(t.Context()))
+	assert.Equal(t, []byte{9}, small)
+	assert.Equal(t, large, got)
+}
+
+func TestUnreceivedMessagesAreBounded(t *testing.T) {
+	all := healthy(t, 2)
+	const count = 100
+	sends := make([]pg.Op, count)
+	for i := range sends {
+		sends[i] = pg.SendOp(pg.Of(make([]byte, maxEager)), 1, 0)
+	}
+	sent := all[0].Post(sends)
+	last := post(all[0], pg.SendOp(pg.Of([]byte{}), 1, 1))
+	require.NoError(t, post(all[1], pg.RecvOp(pg.Of([]byte{}), 0, 1))(t.Context()))
+	require.NoError(t, last(t.Context()))
+	assert.LessOrEqual(t, all[1].links[0].held.Load(), int64(eagerBudget))
+	assert.Greater(t, all[1].links[0].offers.Load(), int64(count/2))
+
+	for range count {
+		require.NoError(t, post(all[1], pg.RecvOp(pg.Of(make([]byte, maxEager)), 0, 0))(t.Context()))
+	}
+	require.NoError(t, sent(t.Context()))
+	assert.Zero(t, all[1].links[0].held.Load())
+}
+
+func TestMessageOfAnotherShapeFailsAll(t *testing.T) {
+	for _, count := range []int{3, maxEager} {
+		all := healthy(t, 3)
+		sent := post(all[2], pg.SendOp(pg.Of(make([]float32, count)), 1, 0))
+		err := post(all[1], pg.RecvOp(pg.Of(make([]int32, count)), 2, 0))(t.Context())
+		requireBlames(t, err, pg.ErrMismatch, 1, 2)
+		assert.ErrorContains(t, err, "rank 2 sent float32")
+		_ = sent(t.Context()) // a small one may have left already
+		<-all[0].Done()
+		requireBlames(t, all[0].Err(), pg.ErrMismatch, 1, 2)
+	}
+}
+
+func TestBufferIsUntouchedOnceTheWaitHasEnded(t *testing.T) {
+	all := healthy(t, 2)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	got := make([]byte, 2*maxPayload)
+	require.ErrorIs(t, post(all[1], pg.RecvOp(pg.Of(got), 0, 0))(ctx), context.Canceled)
+	require.NoError(t, post(all[0], pg.SendOp(pg.Of(noise(len(got))), 1, 0), pg.SendOp(pg.Of([]byte{}), 1, 1))(t.Context()))
+	require.NoError(t, all[0].Close())
+	<-all[1].Gone(0)
+	assert.Equal(t, make([]byte, len(got)), got)
+}
+
+func TestSilentRanksAreLostTogether(t *testing.T) {
+	all, _ := meshes(t, 4, 2, pulse{20 * time.Millisecond, 50})
+	for _, m := range all {
+		<-m.Done()
+		requireBlames(t, m.Err(), pg.ErrPeerLost, 2, 3)
+		assert.ErrorContains(t, m.Err(), "no heartbeat from rank 2 and rank 3")
+		assert.NotContains(t, m.Alive(), 3)
+	}
+}
+
+func TestLaggardsLeavesOutRanksThatWait(t *testing.T) {
+	all, _ := meshes(t, 5, 4, pulse{time.Hour, 10}) // rank 4 is stopped
+	all[0].Enter(7)
+	all[1].Enter(7)
+	all[2].Enter(6) // still waits in the call before
+	all[3].Enter(6)
+	all[3].Finish()
+	assert.Equal(t, []int{3, 4}, all[0].Laggards())
+}
+
+// A peer that accepts a large message and then stops reading leaves the writer blocked.
+func TestStoppedPeerHoldsUpNeitherAbortNorClose(t *testing.T) {
+	all, conns := meshes(t, 3, 2, pulse{time.Hour, 10})
+	sent := post(all[0], pg.SendOp(pg.Of(make([]byte, 32<<20)), 2, 0))
+	_, err := conns[2][0].Write(appendFrame(nil, header{kind: frameAccept, id: 1}, nil))
+	require.NoError(t, err)
+	_, err = io.ReadFull(conns[2][0], make([]byte, 2*headerBytes))
+	require.NoError(t, err)
+
+	all[1].Abort(&pg.Error{Class: pg.ErrAborted, Ranks: []int{1}, Reason: "the disk is full"})
+	err = sent(t.Context())
+	requireBlames(t, err, pg.ErrAborted, 1)
+	assert.ErrorContains(t, err, "the disk is full")
+	assert.NoError(t, all[0].Close())
+}

@@ -49,21 +49,22 @@ var _ interface {
 
 // Connect meets the other ranks, listening on the named network interface or else on c.Address.
 func Connect(ctx context.Context, c pg.Config, interfaceName string) (*Backend, error) {
+	const first, second = "data", "control"
 	plan, err := listen(c, interfaceName)
 	if err != nil {
-		return nil, err
+		return nil, mesh.Decline(ctx, c, first, err)
 	}
 	defer plan.Listener.Close()
-	plan.Name = "data"
+	plan.Name = first
 	data, err := mesh.Dial(ctx, c, plan)
 	if err != nil {
 		return nil, err
 	}
 	streams, err := wire.New(data)
 	if err != nil {
-		return nil, fmt.Errorf("tcp: %w", err)
+		return nil, mesh.Decline(ctx, c, second, err)
 	}
-	plan.Name = "control"
+	plan.Name = second
 	control, err := mesh.Dial(ctx, c, plan)
 	if err != nil {
 		streams.Close()

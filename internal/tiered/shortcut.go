@@ -13,14 +13,7 @@ const wideElements = 2 << 20
 
 // Takes implements tcpcore.Shortcut.
 func (b *backend) Takes(op *pg.Op) bool {
-	switch {
-	case b.Engine.Rides(op):
-		return false
-	case op.Kind == pg.KindAllReduce:
-		// An average of integers is rare, and not a sum that is scaled afterwards.
-		return !b.rankOrder && (op.Reduce != pg.Avg || realType(op.In.DType()) != 0)
-	}
-	return op.Kind == pg.KindBroadcast
+	return !b.Engine.Rides(op) && (op.Kind == pg.KindBroadcast || op.Kind == pg.KindAllReduce && !b.rankOrder)
 }
 
 // Run implements tcpcore.Shortcut.
@@ -104,10 +97,10 @@ func (b *backend) allReduce(ctx context.Context, op *pg.Op, out, in pg.Buffer) e
 func (b *backend) finish(op *pg.Op, dst, total []byte) {
 	t := op.In.DType()
 	if op.Reduce == pg.Avg {
-		if realType(t) == pg.Float32 {
-			divide(view[float32](total), b.size)
-		} else {
+		if t == pg.Float64 || t == pg.Complex128 {
 			divide(view[float64](total), b.size)
+		} else {
+			divide(view[float32](total), b.size)
 		}
 	}
 	switch {
@@ -127,17 +120,6 @@ func divide[T float32 | float64](s []T, n int) {
 	for i := range s {
 		s[i] /= T(n)
 	}
-}
-
-// realType returns the floating type in which t is summed, or zero if there is none.
-func realType(t pg.DType) pg.DType {
-	switch t {
-	case pg.Float32, pg.Float16, pg.BFloat16, pg.Complex64:
-		return pg.Float32
-	case pg.Float64, pg.Complex128:
-		return pg.Float64
-	}
-	return 0
 }
 
 // shareLanes gives each lane, from the rank that holds it, to the rest of the host.
