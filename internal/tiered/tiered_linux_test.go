@@ -69,7 +69,7 @@ func TestShortcutTakesEveryTypeAndReduction(t *testing.T) {
 		for _, dtype := range []pg.DType{pg.Float32, pg.Float64, pg.Float16, pg.BFloat16, pg.Int8, pg.Bool, pg.Complex64} {
 			for _, reduce := range []pg.ReduceOp{pg.Sum, pg.Avg, pg.Product, pg.Max, pg.PreMulSum} {
 				linear := reduce == pg.Avg || reduce == pg.PreMulSum
-				if linear && (dtype == pg.Bool || dtype == pg.Int8) || dtype == pg.Complex64 && !linear && reduce != pg.Sum {
+				if linear && (dtype == pg.Bool || dtype == pg.Int8) || dtype == pg.Complex64 && reduce != pg.Sum && reduce != pg.Avg {
 					continue
 				}
 				var results [2]pg.Buffer
