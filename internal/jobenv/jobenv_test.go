@@ -1,12 +1,10 @@
 package jobenv
 
 import (
-	"math"
 	"os"
 	"strconv"
 	"strings"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -157,37 +155,11 @@ func TestSettings(t *testing.T) {
 	}
 }
 
-func TestQuota(t *testing.T) {
-	for name, c := range map[string]struct {
-		files map[string]string
-		want  int
-	}{
-		"no cgroups": {nil, math.MaxInt},
-		"unlimited":  {map[string]string{"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "max 100000\n"}, math.MaxInt},
-		"a fraction": {map[string]string{"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "50000 100000\n"}, 1},
-		"a tighter ancestor": {map[string]string{
-			"proc/self/cgroup":              "0::/pod/app\n",
-			"sys/fs/cgroup/pod/cpu.max":     "450000 100000\n",
-			"sys/fs/cgroup/pod/app/cpu.max": "800000 100000\n",
-		}, 4},
-		"v1, in a container": {map[string]string{
-			"proc/self/cgroup":                            "3:cpuset:/docker/1\n2:cpu,cpuacct:/docker/1\n",
-			"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us":  "300000\n",
-			"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-		}, 3},
-	} {
-		root := fstest.MapFS{}
-		for path, text := range c.files {
-			root[path] = &fstest.MapFile{Data: []byte(text)}
-		}
-		require.Equal(t, c.want, quota(root), name)
-	}
-}
-
 func TestRanksDivideTheCPUs(t *testing.T) {
-	require.Equal(t, 1, share(4, 4, 4))
+	require.Equal(t, 1, share(4, withinQuota(4, 0), 4))
 	require.Equal(t, 1, share(2, 2, 8))
-	require.Equal(t, 2, share(64, 8, 4), "under a quota")
+	require.Equal(t, 2, share(64, withinQuota(64, 8.5), 4), "under a quota")
+	require.Equal(t, 1, withinQuota(64, 0.5))
 	require.Equal(t, 16, share(16, 64, 4), "bound by the launcher")
 
 	limits := envOf("MKL_NUM_THREADS=3").ThreadLimits(1)

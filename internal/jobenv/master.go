@@ -70,6 +70,20 @@ func (m Master) Serve(ctx context.Context, trust store.TCPConfig, manyHosts bool
 	return store.Listen(m.String(), trust)
 }
 
+// CheckProtected lets a client foresee that Serve will refuse, and so spares it waiting for a store that never comes.
+func (m Master) CheckProtected(ctx context.Context, trust store.TCPConfig, manyHosts bool) error {
+	if trust != (store.TCPConfig{}) || m.IsLoopback() {
+		return nil
+	}
+	if !manyHosts {
+		addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", m.Host) // dialling reports a name that is not found
+		if !slices.ContainsFunc(addresses, func(a netip.Addr) bool { return !a.IsLoopback() }) {
+			return nil
+		}
+	}
+	return fmt.Errorf("the store is to be at %v, but %w", m, store.ErrUnprotected)
+}
+
 // resolvePatiently waits for a name, since a pod's own can appear in the DNS after the pod has started.
 func resolvePatiently(ctx context.Context, host string) ([]netip.Addr, error) {
 	for {

@@ -44,7 +44,7 @@ type attempt struct {
 
 // attempt returns why the job failed, if it did, and whether a restart is out of the question.
 func (s *supervisor) attempt(ctx context.Context, restarts int) (_ *Failure, final bool) {
-	a := &attempt{supervisor: s, journal: s.cluster.journal(restarts), live: map[int]*process{}, ended: map[int]bool{}}
+	a := &attempt{supervisor: s, journal: s.newJournal(restarts), live: map[int]*process{}, ended: map[int]bool{}}
 	helping, stopHelpers := context.WithCancel(context.WithoutCancel(ctx))
 	defer a.helpers.Wait()
 	defer stopHelpers()
@@ -68,7 +68,7 @@ func (s *supervisor) attempt(ctx context.Context, restarts int) (_ *Failure, fin
 		})
 	})
 	if s.Node == 0 {
-		a.helpers.Go(func() { s.watchNodes(helping, a.journal) })
+		a.helpers.Go(func() { s.watchNodes(helping, a.journal, heartbeat) })
 	}
 	a.watch(ctx, own, remote)
 	return a.verdict(), a.final

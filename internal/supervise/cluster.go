@@ -15,8 +15,8 @@ import (
 )
 
 const (
+	heartbeat = 500 * time.Millisecond
 	// A node that misses this many heartbeats in a row is lost.
-	heartbeat      = 500 * time.Millisecond
 	heartbeatsLost = 30
 	storePatience  = heartbeat * heartbeatsLost
 )
@@ -57,6 +57,9 @@ func meet(ctx context.Context, c *Config) (_ *cluster, err error) {
 			return nil, err
 		}
 		c.Master.Port = k.server.Addr().(*net.TCPAddr).Port
+	}
+	if err := c.Master.CheckProtected(ctx, c.Trust, c.Nodes > 1); err != nil {
+		return nil, err
 	}
 	if k.client, err = store.Dial(ctx, c.Master.String(), c.Trust); err != nil {
 		return nil, err
@@ -135,8 +138,8 @@ func beatKey(node int) string { return fmt.Sprint("supervisor/beat/", node) }
 
 func (k *cluster) beat(ctx context.Context, node int) {
 	// Misses are counted, not timed, so that being suspended is not mistaken for being cut off.
-	for missed := 0; tick(ctx); {
-		call, cancel := context.WithTimeout(ctx, heartbeat*heartbeatsLost/3)
+	for missed := 0; tick(ctx, heartbeat); {
+		call, cancel := context.WithTimeout(ctx, storePatience/3)
 		_, err := k.client.Add(call, beatKey(node), 1)
 		cancel()
 		if missed++; err == nil {
@@ -148,11 +151,11 @@ func (k *cluster) beat(ctx context.Context, node int) {
 	}
 }
 
-func tick(ctx context.Context) bool {
+func tick(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-ctx.Done():
 		return false
-	case <-time.After(heartbeat):
+	case <-time.After(d):
 		return true
 	}
 }
@@ -163,7 +166,7 @@ type journal struct {
 	nodes int
 }
 
-func (k *cluster) journal(restarts int) journal {
+func (k *cluster) newJournal(restarts int) journal {
 	return journal{store.WithPrefix(k.client, fmt.Sprint("supervisor/exits", restarts)), len(k.first) - 1}
 }
 
@@ -191,7 +194,7 @@ func (j journal) follow(ctx context.Context, deliver func(exit)) {
 	for index := 0; j.nodes > 1; {
 		entry, err := j.store.Get(ctx, fmt.Sprint(index))
 		if err != nil {
-			if !tick(ctx) {
+			if !tick(ctx, heartbeat) {
 				return
 			}
 			continue
@@ -205,9 +208,9 @@ func (j journal) follow(ctx context.Context, deliver func(exit)) {
 }
 
 // watchNodes runs on node 0, and ends the ranks of each node whose supervisor has fallen silent.
-func (k *cluster) watchNodes(ctx context.Context, j journal) {
+func (k *cluster) watchNodes(ctx context.Context, j journal, every time.Duration) {
 	beats, missed := make([]int64, j.nodes), make([]int, j.nodes)
-	for j.nodes > 1 && tick(ctx) {
+	for j.nodes > 1 && tick(ctx, every) {
 		for node := 1; node < j.nodes; node++ {
 			if count, err := k.client.Add(ctx, beatKey(node), 0); err == nil && count != beats[node] {
 				beats[node], missed[node] = count, 0

@@ -2,6 +2,10 @@ package launch
 
 import (
 	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"io"
 	"net"
@@ -215,6 +219,7 @@ func TestJoiningNamesWhatIsWrong(t *testing.T) {
 	}{
 		"RANK, WORLD_SIZE":      {Config{}, 0, "", pg.ErrInvalid},
 		"LOCKSTEP_INSECURE=1":   {Config{}, 0, plainEnv(t, 2) + "MASTER_ADDR=0.0.0.0", pg.ErrInvalid},
+		"needs a secret":        {Config{}, 1, plainEnv(t, 2) + "MASTER_ADDR=0.0.0.0", pg.ErrInvalid},
 		"only auto, shm, tcp":   {Config{Backend: "mpi"}, 0, plainEnv(t, 2), pg.ErrInvalid},
 		`DeviceBackend is "x"`:  {Config{DeviceBackend: "x"}, 0, plainEnv(t, 2), pg.ErrInvalid},
 		"Connectors is nil":     {Config{Connectors: []pg.Connector{nil}}, 0, plainEnv(t, 2), pg.ErrInvalid},
@@ -240,6 +245,29 @@ func TestRanksThatWereSetUpDifferently(t *testing.T) {
 			assert.ErrorContains(t, err, []string{"context canceled", want}[rank])
 		})
 	}
+}
+
+func TestMutualTLSFromFiles(t *testing.T) {
+	public, private, err := ed25519.GenerateKey(nil)
+	require.NoError(t, err)
+	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
+	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	require.NoError(t, err)
+	key, err := x509.MarshalPKCS8PrivateKey(private)
+	require.NoError(t, err)
+	t.Chdir(t.TempDir())
+	require.NoError(t, os.WriteFile("cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}), 0o600))
+	require.NoError(t, os.WriteFile("key.pem", pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600))
+
+	plain := plainEnv(t, 2)
+	env := plain + "LOCKSTEP_BACKEND=tcp LOCKSTEP_TLS_CERT=cert.pem LOCKSTEP_TLS_KEY=key.pem LOCKSTEP_TLS_CA=cert.pem"
+	eachRank(2, func(rank int) {
+		if rank == 1 {
+			_, err := joinAs(t.Context(), Config{}, rank, plain)
+			assert.ErrorContains(t, err, "TLS")
+		}
+		train(t, Config{}, rank, env)
+	})
 }
 
 func TestRunRefusesATestBinary(t *testing.T) {

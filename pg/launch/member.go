@@ -143,10 +143,14 @@ func (m *member) reachStore(ctx context.Context) (_ *store.Client, err error) {
 	if m.job.OneHost() && master.IsName() && m.trust.TLS == nil {
 		master.Host = "127.0.0.1"
 	}
+	manyHosts := m.job.LocalSize > 0 && !m.job.OneHost()
 	if m.job.Rank == 0 {
-		if m.server, err = master.Serve(ctx, m.trust, m.job.LocalSize > 0 && !m.job.OneHost()); err != nil {
-			return nil, err
-		}
+		m.server, err = master.Serve(ctx, m.trust, manyHosts)
+	} else {
+		err = master.CheckProtected(ctx, m.trust, manyHosts)
+	}
+	if err != nil {
+		return nil, err
 	}
 	return dialFresh(ctx, master.String(), m.trust)
 }
