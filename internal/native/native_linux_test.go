@@ -5,8 +5,6 @@ package native_test
 import (
 	"context"
 	"errors"
-	"os"
-	"os/exec"
 	"testing"
 	"time"
 
@@ -15,40 +13,25 @@ import (
 
 	"github.com/lockstep-go/lockstep/internal/dl"
 	"github.com/lockstep-go/lockstep/internal/native"
-	"github.com/lockstep-go/lockstep/internal/peertest"
 	"github.com/lockstep-go/lockstep/internal/staged/stagedtest"
 )
 
 func TestNilPanicSurvivesTheSystemsUCX(t *testing.T) {
-	const variable = "LOCKSTEP_TEST_SIGNALS"
-	open := func() error {
-		_, err := dl.Open(dl.Search{What: "UCX", Names: []string{"libucs.so.0"}})
+	open := func(library string) error {
+		_, err := dl.Open(dl.Search{What: "UCX", Path: library})
 		return err
 	}
-	switch os.Getenv(variable) {
-	case "kept":
-		require.NoError(t, native.KeepSignals(open))
-		require.NoError(t, stagedtest.CheckNilPanic())
-		return
-	case "lost":
-		require.NoError(t, open())
-		require.NoError(t, stagedtest.CheckNilPanic())
-		return
-	}
-	if err := native.KeepSignals(open); err != nil {
-		peertest.Missing(t, err.Error())
-	}
-	child := func(mode string) (string, error) {
-		command := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
-		command.Env, command.Dir = append(os.Environ(), variable+"="+mode), t.TempDir()
-		output, err := command.CombinedOutput()
-		return string(output), err
-	}
-	output, err := child("kept")
-	require.NoError(t, err, output)
-	output, err = child("lost")
-	require.Error(t, err, "this UCX leaves the handlers alone, so the test proves nothing")
-	assert.Contains(t, output, "Caught signal 11")
+	t.Run("kept", func(t *testing.T) {
+		output, err := stagedtest.PanicAfterLoading(t, func(library string) error {
+			return native.KeepSignals(func() error { return open(library) })
+		})
+		assert.NoError(t, err, output)
+	})
+	t.Run("lost", func(t *testing.T) {
+		output, err := stagedtest.PanicAfterLoading(t, open)
+		require.Error(t, err, "this UCX leaves the handlers alone, so the other tests prove nothing")
+		assert.Contains(t, output, "Caught signal 11")
+	})
 }
 
 func TestAllocIsAlignedAndRefusesTooMuch(t *testing.T) {

@@ -1,6 +1,7 @@
 package staged
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -98,10 +99,7 @@ func (b *Backend) Post(ops []pg.Op) pg.Pending {
 			return nil
 		}
 		m.stopped = true // the error fails the whole group
-		if err := b.failed(); err != nil {
-			return err
-		}
-		return ctx.Err()
+		return cmp.Or(b.failed(), ctx.Err(), b.life.Err())
 	}
 }
 

@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 	"testing"
 	"time"
 
@@ -71,7 +73,21 @@ func conform(ctx context.Context, g *pg.Group, c pg.Config) error {
 	if err := stagedtest.CheckGroup(ctx, g); err != nil {
 		return err
 	}
-	return errors.Join(stagedtest.CheckNilPanic(), reversed(ctx, c))
+	return errors.Join(stagedtest.CheckNilPanic(), signalsArrive(), reversed(ctx, c))
+}
+
+// signalsArrive waits for ever if MPI has kept the handler of a signal that it or UCX takes.
+func signalsArrive() error {
+	arrived := make(chan os.Signal, 1)
+	defer signal.Stop(arrived)
+	for _, taken := range []syscall.Signal{syscall.SIGUSR1, syscall.SIGHUP} {
+		signal.Notify(arrived, taken)
+		if err := syscall.Kill(os.Getpid(), taken); err != nil {
+			return err
+		}
+		<-arrived
+	}
+	return nil
 }
 
 // reversed forms a second group of the same processes in another order.

@@ -88,7 +88,7 @@ func (t *team) repeat(ctx context.Context, doing string, function native.Func) e
 	})
 }
 
-// SameBits is false because each rank of UCC's k-nomial allreduce adds its peers in an order of its own.
+// SameBits is false because UCC makes no such promise, and users can choose among its algorithms.
 func (t *team) SameBits() bool { return false }
 
 func (t *team) Progress() {

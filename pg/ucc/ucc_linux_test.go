@@ -77,3 +77,11 @@ func TestVersion(t *testing.T) {
 	require.NoError(t, err)
 	assert.Regexp(t, `^UCC 1\.\d+\.\d+ \(.*libucc.so.1\)$`, version)
 }
+
+func TestLoadingKeepsNilPanics(t *testing.T) {
+	output, err := stagedtest.PanicAfterLoading(t, func(library string) error {
+		_, err := ucc.Connector{Library: library}.Version()
+		return err
+	})
+	assert.NoError(t, err, output)
+}

@@ -173,14 +173,3 @@ func manyMessages(ctx context.Context, g *pg.Group) error {
 	}
 	return err
 }
-
-// CheckNilPanic returns only if a nil pointer still gives a panic that can be recovered.
-func CheckNilPanic() (err error) {
-	defer func() {
-		if recover() == nil {
-			err = errors.New("reading through a nil pointer did not panic")
-		}
-	}()
-	pointers := make([]*int, 1+rand.IntN(2))
-	return fmt.Errorf("read %d", *pointers[0])
-}
