@@ -98,6 +98,15 @@ func IsConstant(n *G.Node) bool {
 // Name returns the name that n was given, or "".
 func Name(n *G.Node) string { return *field[string](n, "name") }
 
+// GraphName returns the name that g was given, or "".
+func GraphName(g *G.ExprGraph) string { return *field[string](g, "name") }
+
+// HasOwnGradient reports whether a gradient is bound to n, as BindDualValues and the Lisp machine do.
+func HasOwnGradient(n *G.Node) bool {
+	bound := *Binding(n)
+	return bound != nil && reflect.TypeOf(bound).String() == "*gorgonia.dualValue"
+}
+
 // ReadTarget returns the variable that a Read op fills.
 func ReadTarget(op G.Op) *G.Value { return *opField[*G.Value](op, "into") }
 

@@ -75,7 +75,7 @@ func (p *Program) Replace(with map[*G.Node]Func) {
 
 // Train runs the forward and the backward pass.
 func (p *Program) Train(ctx context.Context, pass Pass) error {
-	if err := p.checkInputs(); err != nil {
+	if err := p.CheckInputs(); err != nil {
 		return err
 	}
 	forward := true
@@ -101,7 +101,7 @@ func (p *Program) Train(ctx context.Context, pass Pass) error {
 
 // Forward runs the forward pass alone, with the graph's own ops.
 func (p *Program) Forward() error {
-	if err := p.checkInputs(); err != nil {
+	if err := p.CheckInputs(); err != nil {
 		return err
 	}
 	for _, s := range p.steps {
@@ -115,7 +115,8 @@ func (p *Program) Forward() error {
 	return nil
 }
 
-func (p *Program) checkInputs() error {
+// CheckInputs returns an error if a pass would lack the value of an input.
+func (p *Program) CheckInputs() error {
 	for _, s := range p.steps {
 		if s.node.IsVar() && s.node.Value() == nil {
 			return fmt.Errorf("the input %s has no value; give it one with G.Let", s.node.Name())

@@ -166,14 +166,14 @@ func (s *step) takeShortcut() bool {
 func (s *step) result() *tensor.Dense {
 	if s.inPlace {
 		if first, ok := s.inputs[0].value.(*tensor.Dense); ok {
-			return first
+			return first.ShallowClone() // two nodes with one header would each hand it to the pool when unbound
 		}
 	}
 	if s.kept {
 		return s.newTensor()
 	}
-	// Some ops leave an operand reshaped.
-	if _, ok := s.plain(s.scratch); !ok {
+	// Some ops leave an operand reshaped, and unbinding a node hands its tensor to gorgonia's pool.
+	if _, ok := s.plain(s.scratch); !ok || s.binding != nil && *s.binding == nil {
 		s.scratch = s.newTensor()
 	}
 	return s.scratch

@@ -1,0 +1,87 @@
+package ddp
+
+import (
+	"errors"
+	"fmt"
+
+	"go.uber.org/zap"
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp/solver"
+	"github.com/lockstep-go/lockstep/hooks"
+	"github.com/lockstep-go/lockstep/logger"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/reducer"
+)
+
+var (
+	// ErrSkipped means, under Config.SkipNonFinite, that a rank's gradient was NaN or infinite. All ranks get it and have
+	// zero gradients: leave out the solver's step, and go on with the next batch.
+	ErrSkipped = errors.New("ddp: the step was skipped, because a gradient is not finite")
+	// ErrUneven means, under FailIfUneven, that a rank ran out of data before the others.
+	ErrUneven = reducer.ErrUneven
+	// ErrDrift means that the ranks' weights are no longer equal.
+	ErrDrift = reducer.ErrDrift
+)
+
+// Uneven says what happens to a step while some ranks are in Join.
+type Uneven = reducer.Uneven
+
+const (
+	// DivideByInitial divides the gradients' sum by the number of all ranks, so each sample counts as in other steps.
+	DivideByInitial = reducer.DivideByInitial
+	// DivideByActive divides it by the number of ranks that had data.
+	DivideByActive = reducer.DivideByActive
+	// FailIfUneven fails the step, and Join, on all ranks with ErrUneven. The model and the group stay usable.
+	FailIfUneven = reducer.FailIfUneven
+)
+
+// Config configures a Model. Apart from Logger and Profile, it must be alike on all ranks.
+type Config struct {
+	// BucketBytes and FirstBucketBytes cap the buckets in which gradients travel. Zero means the backend's default.
+	BucketBytes, FirstBucketBytes int
+	// Hook reduces each bucket. Nil means hooks.AllReduce.
+	Hook hooks.Hook
+	// Sparse lists the parameters, such as embedding tables, of whose gradients only the rows that are not zero travel.
+	Sparse gorgonia.Nodes
+	// SyncBatchNorm makes every BatchNorm use the statistics of all ranks' batches together.
+	// Without it each rank normalises its own batch, and the running statistics are rank 0's.
+	SyncBatchNorm bool
+
+	// Solver is the solver whose state New and Join hand round with the weights. The Model never steps it.
+	Solver solver.Stateful
+	// Uneven is what happens while some ranks are in Join.
+	Uneven Uneven
+
+	// Dynamic says that the caller runs the graphs, with any machine, and hands each to Reduce or Collect.
+	// A graph may leave parameters out.
+	Dynamic bool
+	// StaticUse, with Dynamic, promises that each rank's graphs all use the parameters that its first step did.
+	// The ranks then stop exchanging which those are, and a change is an error.
+	StaticUse bool
+
+	// SkipNonFinite makes a step in which any rank has a NaN or infinite gradient end in ErrSkipped.
+	SkipNonFinite bool
+	// DriftCheckEvery is the number of steps between comparisons of the ranks' weights, which are also compared
+	// after steps 1, 2, 4 and so on up to that. Zero means 100, and a negative number never.
+	DriftCheckEvery int
+
+	// Logger gets warnings, construction data and statistics. Nil means silence.
+	Logger *zap.Logger
+	// Profile says which steps are timed, and where traces go.
+	Profile logger.Config
+}
+
+func (c Config) check() error {
+	switch {
+	case c.StaticUse && !c.Dynamic:
+		return invalidf("StaticUse is for Dynamic models; without Dynamic the graph is static already")
+	case c.SyncBatchNorm && c.Dynamic:
+		return invalidf("SyncBatchNorm needs the Model to run the graph, which it does not under Dynamic")
+	}
+	return nil
+}
+
+func invalidf(format string, args ...any) error {
+	return fmt.Errorf("ddp: %w: %s", pg.ErrInvalid, fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,12 @@
+// Package ddp trains one gorgonia model on all the ranks of a group, each with its own share of the data.
+//
+// [New] takes the place of gorgonia.NewTapeMachine, and the training loop stays as it is. [Model.RunAll] averages the
+// gradients over the ranks while the backward pass is still computing them, so that every rank's solver makes the same
+// update. On one rank the results are the tape machine's, bit for bit.
+//
+// Beyond that loop there are [Model.Accumulate] for larger batches, [Model.Join] and [Model.SetBatchWeight] for uneven
+// data, [Model.Evaluate], and [Model.Reduce] for graphs that change from batch to batch.
+//
+// Errors have the classes of package pg. An error in a call that the other ranks wait on aborts the group,
+// unless all ranks reach it together, as they do [ErrSkipped], [ErrUneven], [ErrDrift] and a refusal by New.
+package ddp

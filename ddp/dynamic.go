@@ -1,0 +1,185 @@
+package ddp
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/ddp/internal/replay"
+	"github.com/lockstep-go/lockstep/reducer"
+)
+
+// Reduce ends a step of a Dynamic model. It takes the gradients from g, which the caller has run with a LispMachine or
+// with a tape machine that has BindDualValues, and averages them over the ranks. Afterwards the parameters given to New,
+// and their counterparts in g, have the result as their gradient.
+//
+// g may be the graph of those parameters, a subgraph of it, or a new graph whose inputs hold the same tensors.
+// A parameter that it does not use counts as zero. All ranks call Reduce, unless they are in Join.
+func (m *Model) Reduce(ctx context.Context, g *gorgonia.ExprGraph) error {
+	return m.collect(ctx, synchronising, g)
+}
+
+// Collect is to Reduce as Accumulate is to RunAll. It is local. It moves the gradients out of g,
+// which leaves them zero there, and the next Reduce averages their sum with its own.
+func (m *Model) Collect(g *gorgonia.ExprGraph) error {
+	return m.collect(context.Background(), accumulating, g)
+}
+
+// Used returns the parameters that had a gradient, on any rank, in the last step; it is the same on all ranks.
+// Giving only these to a solver keeps momentum and weight decay from moving the others. That needs a solver of
+// package ddp/solver, or one without state: gorgonia's find their state by position in the list.
+func (m *Model) Used() gorgonia.Nodes {
+	used := make(gorgonia.Nodes, 0, len(m.trained))
+	for i, p := range m.trained {
+		if _, unused := slices.BinarySearch(m.unused, i); !unused {
+			used = append(used, p.node)
+		}
+	}
+	return used
+}
+
+// A use is an input of the caller's graph that holds a parameter's value.
+type use struct {
+	node *gorgonia.Node
+	grad gorgonia.Value // nil if the graph gives it none
+}
+
+func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGraph) error {
+	uses, err := m.findUses(g)
+	if err != nil {
+		return m.refuse(kind, err)
+	}
+	err = m.pass(ctx, kind, func(pass *reducer.Pass) error {
+		for i := range slices.Backward(m.trained) {
+			if err := m.takeGradient(pass, i, uses[i]); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	for i, p := range m.trained {
+		// The caller's machine adds to p.grad, so that cannot be the bucket: a batch's weight needs it kept apart.
+		if kind == synchronising && err == nil {
+			copy(p.gradBytes(), m.gradients[i])
+			clear(m.gradients[i])
+		} else {
+			clear(p.gradBytes())
+		}
+		p.bind(p.node)
+		for _, u := range uses[i] {
+			p.bind(u.node)
+		}
+	}
+	return err
+}
+
+func (m *Model) takeGradient(pass *reducer.Pass, i int, uses []use) error {
+	p, used, tookOwn := m.trained[i], false, false
+	for _, u := range uses {
+		// Two nodes that an earlier step bound to p.grad have both added to it.
+		if u.grad == nil || u.grad == p.grad && tookOwn {
+			continue
+		}
+		if err := replay.Add(m.gradients[i], p.node.Dtype(), u.grad); err != nil {
+			return fmt.Errorf("the parameter %q: %w", p.name, err)
+		}
+		used, tookOwn = true, tookOwn || u.grad == p.grad
+	}
+	if !used {
+		return nil
+	}
+	return pass.Ready(i)
+}
+
+// findUses returns, for each trained parameter, the inputs of g that hold its value and that an op reads.
+func (m *Model) findUses(g *gorgonia.ExprGraph) (_ [][]use, err error) {
+	defer recoverAs(&err, "reading the graph")
+	switch {
+	case m.graph != nil:
+		return nil, invalidf("Reduce and Collect need Config.Dynamic; this model runs its own graph, with RunAll")
+	case g == nil:
+		return nil, invalidf("the graph is nil")
+	case m.closed:
+		return nil, m.checkOpen()
+	}
+	byAddress, names := make(map[uintptr]int), make(map[string]bool)
+	for i, p := range m.trained {
+		weights, err := p.weights()
+		if err != nil {
+			return nil, err
+		}
+		byAddress[weights.Address()], names[p.name] = i, true
+	}
+	inputs := inputsRead(g)
+	symbolic := slices.ContainsFunc(inputs, func(n *gorgonia.Node) bool { return n.Deriv() != nil })
+	uses, anyGradient := make([][]use, len(m.trained)), false
+	for _, n := range inputs {
+		value, _ := borrow(n.Value()) // what cannot be borrowed is no parameter
+		i, found := byAddress[value.Address()]
+		if !found || !slices.Equal(n.Value().Shape(), m.trained[i].shape) {
+			if found || names[inspect.Name(n)] {
+				return nil, invalidf("the graph's input %q does not hold the tensor of a parameter, but a copy, "+
+					"a part or another shape of it; make it with WithValue(param.Value())", n.Name())
+			}
+			continue
+		}
+		u := use{node: n}
+		if u.grad, err = gradientOf(n, symbolic); err != nil {
+			return nil, err
+		}
+		if u.grad != nil || inspect.HasOwnGradient(n) {
+			uses[i], anyGradient = append(uses[i], u), anyGradient || u.grad != nil
+		}
+	}
+	if !anyGradient {
+		return nil, invalidf("no parameter has a gradient in this graph; run it first, forwards and backwards")
+	}
+	return uses, nil
+}
+
+// gradientOf returns nil for an input that the graph's run gave no gradient. symbolic says that G.Grad was used.
+func gradientOf(n *gorgonia.Node, symbolic bool) (gorgonia.Value, error) {
+	switch own := inspect.HasOwnGradient(n); {
+	case symbolic && n.Deriv() == nil, !symbolic && !own:
+		return nil, nil
+	case !own:
+		return nil, invalidf("the input %q holds no gradient; run the graph first, on a machine with BindDualValues", n.Name())
+	}
+	return n.Grad()
+}
+
+// inputsRead lists the inputs that g's ops read, in the order of their creation.
+func inputsRead(g *gorgonia.ExprGraph) gorgonia.Nodes {
+	var inputs gorgonia.Nodes
+	for _, n := range g.AllNodes() {
+		if inspect.KindOf(n) == inspect.Read {
+			continue
+		}
+		for _, operand := range inspect.Operands(n) {
+			if operand.IsVar() {
+				inputs = append(inputs, operand)
+			}
+		}
+	}
+	slices.SortFunc(inputs, func(a, b *gorgonia.Node) int { return int(a.ID() - b.ID()) })
+	return slices.Compact(inputs)
+}
+
+// checkDistinctValues refuses parameters that a new graph's inputs could not be told apart by.
+func checkDistinctValues(params []*parameter) error {
+	owners := make(map[uintptr]*parameter)
+	for _, p := range params {
+		weights, err := p.weights()
+		if err != nil {
+			return err
+		}
+		if first := owners[weights.Address()]; first != nil {
+			return invalidf("the parameters %q and %q hold one tensor; a Dynamic model needs each listed once", first.name, p.name)
+		}
+		owners[weights.Address()] = p
+	}
+	return nil
+}

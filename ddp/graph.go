@@ -1,0 +1,126 @@
+package ddp
+
+import (
+	"fmt"
+
+	"go.uber.org/zap"
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp/internal/batchnorm"
+	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/ddp/internal/replay"
+)
+
+// A graph is what a Model that is not Dynamic runs.
+type graph struct {
+	program *replay.Program
+	script  []event // of a training pass, in order
+	layers  []*batchnorm.Layer
+
+	dropouts []gorgonia.TrainModeOp
+	foreign  []gorgonia.TrainModeOp // the user's own ops
+	training bool                   // as foreign were last told
+}
+
+// An event is a point in a pass at which a rank may communicate: a BatchNorm node, or else a finished gradient.
+type event struct {
+	node     *gorgonia.Node
+	layer    *batchnorm.Layer
+	backward bool
+	param    int
+}
+
+func compileGraph(trained []*parameter, log *zap.Logger) (*graph, error) {
+	nodes := nodesOf(trained)
+	for _, p := range trained {
+		if p.node.Graph() != nodes[0].Graph() {
+			return nil, invalidf("the parameters %q and %q are in different graphs; wrap each graph in a Model of its own",
+				trained[0].name, p.name)
+		}
+	}
+	program, err := replay.Compile(nodes)
+	if err != nil {
+		return nil, invalidf("%v", err)
+	}
+	g := &graph{program: program}
+	listed, layers := make(map[*gorgonia.Node]bool), make(map[*gorgonia.BatchNormOp]*batchnorm.Layer)
+	for _, node := range nodes {
+		listed[node] = true
+	}
+	program.Walk(func(n *gorgonia.Node, gradientOf []int) {
+		if n.IsVar() && n.Deriv() != nil && !listed[n] {
+			log.Warn("an input has a gradient but is not among the parameters, so each rank keeps its own",
+				zap.String("node", n.Name()))
+		}
+		g.noteOp(n, layers, log)
+		for _, param := range gradientOf {
+			g.script = append(g.script, event{param: param})
+		}
+	})
+	return g, nil
+}
+
+func (g *graph) noteOp(n *gorgonia.Node, layers map[*gorgonia.BatchNormOp]*batchnorm.Layer, log *zap.Logger) {
+	switch op := n.Op().(type) {
+	case *gorgonia.BatchNormOp:
+		if layers[op] == nil {
+			layers[op] = batchnorm.NewLayer(op)
+			g.layers = append(g.layers, layers[op])
+		}
+		g.script = append(g.script, event{node: n, layer: layers[op]})
+	case gorgonia.TrainModeOp:
+		switch inspect.KindOf(n) {
+		case inspect.BatchNormGrad:
+			g.script = append(g.script, event{node: n, layer: layers[inspect.BatchNormOf(n.Op())], backward: true})
+		case inspect.Dropout:
+			g.dropouts = append(g.dropouts, op)
+			if p := inspect.DropProbability(n.Op()); p != 0.5 && n.Deriv() != nil {
+				log.Warn("gorgonia's Dropout has a wrong gradient unless its probability is 0.5; multiply by a mask instead",
+					zap.Float64("probability", p))
+			}
+		case "":
+			g.foreign = append(g.foreign, op)
+		}
+	}
+}
+
+// readyOrder lists the parameters in the order in which a pass finishes their gradients.
+func (g *graph) readyOrder() []int {
+	var order []int
+	for _, e := range g.script {
+		if e.layer == nil {
+			order = append(order, e.param)
+		}
+	}
+	return order
+}
+
+// setTraining runs before every pass, since the mode lives in the ops and any machine made for the graph changes it.
+// The user's own ops hear only of changes, as they may start afresh when told, like BatchNorm.
+func (g *graph) setTraining(training bool) error {
+	for _, layer := range g.layers {
+		layer.SetTraining(training)
+	}
+	if err := setModes(g.dropouts, training); err != nil || g.training == training {
+		return err
+	}
+	g.training = training
+	return setModes(g.foreign, training)
+}
+
+func setModes(ops []gorgonia.TrainModeOp, training bool) error {
+	for _, op := range ops {
+		if err := op.SetTraining(training); err != nil {
+			return fmt.Errorf("ddp: switching the mode of %v: %w", op, err)
+		}
+	}
+	return nil
+}
+
+func nodesOf(params []*parameter) gorgonia.Nodes {
+	nodes := make(gorgonia.Nodes, len(params))
+	for i, p := range params {
+		nodes[i] = p.node
+	}
+	return nodes
+}

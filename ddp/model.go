@@ -1,0 +1,209 @@
+package ddp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"go.uber.org/zap"
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/bucket"
+	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/logger"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/reducer"
+)
+
+// A Model is one rank's replica, and a gorgonia.VM. Several can share a group, if all ranks use them in the same order.
+// Its methods are for one goroutine at a time, except RequestStop and Recorder.
+type Model struct {
+	group    *pg.Group
+	config   Config
+	params   []*parameter // as given to New
+	trained  []*parameter // those that are not frozen, as the reducer numbers them
+	graph    *graph       // nil if the model is dynamic
+	norms    norms
+	reducer  *reducer.Reducer
+	recorder *logger.Recorder
+
+	gradients [][]byte // the reducer's memory for each of trained
+	next      batch    // what has been said of the next pass
+	ran       passKind // since the last Reset
+	steps     [1]int64 // an array, so that state can lend it
+	unused    []int    // in the last step
+	stopping  bool
+	staleHint bool // a Join has left the solvers' state as it was
+	closed    bool
+}
+
+var _ gorgonia.VM = (*Model)(nil)
+
+// New wraps the graph of params, on which gorgonia.Grad has been called, in place of gorgonia.NewTapeMachine.
+// Parameters that Grad was not given are frozen: they are made equal on all ranks, and then left alone.
+//
+// All ranks call it. It fails on all of them if it fails on one or if their parameters differ, and otherwise gives every
+// rank the weights, BatchNorm statistics and solver state of rank 0. The result must be closed.
+//
+// The gradients start at zero. They lie in the group's memory, so a slice from a gradient's Data method must not
+// be used after Close; the gradient itself may be.
+func New(ctx context.Context, g *pg.Group, params gorgonia.Nodes, c Config) (*Model, error) {
+	if ctx == nil || g == nil {
+		return nil, invalidf("the context or the group is nil")
+	}
+	if c.Logger == nil {
+		c.Logger = zap.NewNop()
+	}
+	m := &Model{group: g, config: c}
+	facts, failure := m.prepare(params)
+	err := m.inTurn("new model", func(g *pg.Group) error { return agree(ctx, g, facts, failure) })
+	if err == nil {
+		err = m.connect(ctx)
+	}
+	if err != nil {
+		m.recorder.Fail(err)
+		return nil, errors.Join(err, m.recorder.Close())
+	}
+	for i, p := range m.trained {
+		m.gradients = append(m.gradients, m.reducer.Grad(i).Bytes())
+		if c.Dynamic {
+			p.adopt(nil)
+		} else {
+			p.adopt(m.gradients[i])
+		}
+	}
+	return m, nil
+}
+
+// prepare does all that needs no other rank, and returns what must be the same on each.
+func (m *Model) prepare(nodes gorgonia.Nodes) (_ []fact, err error) {
+	defer recoverAs(&err, "reading the graph")
+	if err := m.config.check(); err != nil {
+		return nil, err
+	}
+	if m.params, err = readParameters(nodes, m.config); err != nil {
+		return nil, err
+	}
+	m.trained = slices.DeleteFunc(slices.Clone(m.params), func(p *parameter) bool { return p.frozen })
+	switch {
+	case len(m.params) == 0:
+		return nil, invalidf("there are no parameters")
+	case len(m.trained) == 0:
+		return nil, invalidf("the parameter %q has no gradient, nor has any other; call gorgonia.Grad before New, "+
+			"or set Config.Dynamic for graphs that you run yourself", m.params[0].name)
+	case m.config.Dynamic:
+		err = checkDistinctValues(m.trained)
+	default:
+		if m.graph, err = compileGraph(m.trained, m.config.Logger.With(zap.Int("rank", m.group.Rank()))); err == nil {
+			m.norms.attach(m)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	m.recorder, err = logger.New(m.group, m.config.Logger, m.config.Profile, logger.Model{
+		Name: inspect.GraphName(nodes[0].Graph()), BLAS: fmt.Sprintf("%T", gorgonia.WhichBLAS()),
+		BroadcastBuffers: len(m.norms.statistics) > 0 && !m.config.SyncBatchNorm, SyncBatchNorm: m.config.SyncBatchNorm,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return m.facts()
+}
+
+func (m *Model) facts() ([]fact, error) {
+	facts := []fact{
+		{"Config.Dynamic", fmt.Sprint(m.config.Dynamic)},
+		{"Config.SyncBatchNorm", fmt.Sprint(m.config.SyncBatchNorm)},
+	}
+	for i, p := range m.params {
+		facts = append(facts, fact{fmt.Sprint("parameter ", i), p.String()})
+	}
+	facts = append(facts, fact{"the number of parameters", fmt.Sprint(len(m.params))})
+	state, err := m.state()
+	if err != nil {
+		return nil, err
+	}
+	for _, a := range state[len(m.params):] {
+		facts = append(facts, fact{fmt.Sprintf("the state %q", a.name), a.data.String()})
+	}
+	return facts, nil
+}
+
+// connect makes the replicas equal and builds the reducer.
+func (m *Model) connect(ctx context.Context) (err error) {
+	if err := m.broadcastState(ctx, 0); err != nil {
+		return err
+	}
+	c := &m.config
+	config := reducer.Config{
+		BucketBytes: c.BucketBytes, FirstBucketBytes: c.FirstBucketBytes, Hook: c.Hook,
+		FindUnused: c.Dynamic, StaticGraph: c.StaticUse, Uneven: c.Uneven, MirrorEveryPass: m.norms.synced,
+		SkipNonFinite: c.SkipNonFinite, Weights: m.weights, DriftCheckEvery: c.DriftCheckEvery,
+		Logger: c.Logger, Recorder: m.recorder,
+	}
+	if m.graph != nil {
+		// The graphs need not be the same, only their parameters: the batches' sizes may differ, for one.
+		config.Order = m.graph.readyOrder()
+		err := m.inTurn("gradient order", func(g *pg.Group) error { return g.Broadcast(ctx, pg.Of(config.Order), 0) })
+		if err != nil {
+			return err
+		}
+	}
+	params := make([]bucket.Param, len(m.trained))
+	for i, p := range m.trained {
+		params[i] = bucket.Param{Name: p.name, Shape: p.shape, DType: p.dtype, Sparse: p.sparse}
+	}
+	m.reducer, err = reducer.New(ctx, m.group, params, config)
+	return err
+}
+
+// weights serves the reducer, which reports a buffer that does not fit its parameter.
+func (m *Model) weights() []pg.Buffer {
+	buffers := make([]pg.Buffer, len(m.trained))
+	for i, p := range m.trained {
+		buffers[i], _ = p.weights()
+	}
+	return buffers
+}
+
+// inTurn makes collectives under a label, so that they can never pair with another rank's unrelated call.
+func (m *Model) inTurn(label string, call func(*pg.Group) error) error {
+	m.recorder.Block()
+	defer m.recorder.Unblock()
+	turn := m.group.Reserve(label)
+	defer turn.Release()
+	return call(turn.Group())
+}
+
+// Recorder returns the model's statistics and traces. Close closes it.
+func (m *Model) Recorder() *logger.Recorder { return m.recorder }
+
+// RequestStop makes Stopping true on all ranks after the next step that this rank begins or serves in Join.
+// It is local, and may be called from any goroutine, such as one that waits for a signal.
+func (m *Model) RequestStop() { m.reducer.RequestStop() }
+
+// Stopping reports whether any rank had called RequestStop before the last step. All ranks see it turn true at the same
+// step, and can then save and leave. If others may be in Join, call Join first.
+func (m *Model) Stopping() bool { return m.stopping }
+
+// Close frees the model's memory in the group, and lets its parameters be wrapped again. Their gradients stay readable.
+// It is local, may come before or after the group's Close, and does nothing a second time.
+func (m *Model) Close() error {
+	if m == nil || m.closed {
+		return nil
+	}
+	m.closed, m.gradients = true, nil
+	for _, p := range m.trained {
+		p.release()
+	}
+	return errors.Join(m.reducer.Close(), m.recorder.Close())
+}
+
+// recoverAs turns a panic in gorgonia, or in the user's ops, into an error.
+func recoverAs(err *error, doing string) {
+	if value := recover(); value != nil {
+		*err = invalidf("panic while %s: %v", doing, value)
+	}
+}
