@@ -88,8 +88,11 @@ func (s *State) Scratch(ctx context.Context, g *pg.Group, name string, t pg.DTyp
 func (s *State) Diverge() { s.store().Diverge() }
 
 // AverageWeights has the weights averaged over the ranks after this step's update, when the next pass begins.
-// All ranks call it in the same step.
-func (s *State) AverageWeights() { s.store().SetAverageDue(true) }
+// It implies Diverge. All ranks call it in the same step.
+func (s *State) AverageWeights() {
+	s.Diverge()
+	s.store().SetAverageDue(true)
+}
 
 func invalidf(format string, args ...any) error {
 	return fmt.Errorf("hooks: %w: %s", pg.ErrInvalid, fmt.Sprintf(format, args...))

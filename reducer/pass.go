@@ -247,7 +247,7 @@ func (p *Pass) conclude() (_ Result, err error) {
 		r.hook.Undo()
 	} else {
 		r.hookSteps++
-		r.stepped = r.stepped || !p.mirrors
+		r.stepped = r.stepped || !p.mirrors && r.hook.Diverged()
 	}
 	if result.Skipped || p.mirrors {
 		r.layout.zero()

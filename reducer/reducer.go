@@ -37,7 +37,7 @@ type Reducer struct {
 	hookSteps  int // the same without the skipped ones, and carried over by a checkpoint
 	lastActive int // the highest rank in the latest pass
 
-	stepped bool // on its own data, since the weights were last averaged
+	stepped bool // apart from the other ranks, since the weights were last averaged
 }
 
 // New returns a reducer for params, which are float32 or float64, with all gradients zero. All ranks call it, and it
