@@ -1,0 +1,7 @@
+//go:build !linux
+
+package nccl
+
+import "time"
+
+func nap(d time.Duration) { time.Sleep(d) }
