@@ -15,7 +15,6 @@ import (
 )
 
 const (
-	lanes             = 64
 	messagePieceBytes = 512 << 10
 	idlePeriod        = 10 * time.Millisecond
 )
@@ -66,7 +65,7 @@ type messenger struct {
 
 func newMessenger(b *Backend) *messenger {
 	m := &messenger{Backend: b, posted: make(chan struct{}, 1), offered: map[int64]*message{}}
-	for lane := range lanes {
+	for lane := range b.transport.Lanes() {
 		m.freeLanes = append(m.freeLanes, lane+1)
 	}
 	return m

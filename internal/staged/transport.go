@@ -21,6 +21,8 @@ type Transport interface {
 	Progress()
 	// SameBits reports whether the library's allreduce promises every rank the same bits.
 	SameBits() bool
+	// Lanes returns how many messages a rank can receive at once without mixing them up.
+	Lanes() int
 	// Close releases the communicator. After a failure it may have unfinished requests, and must be left alone.
 	Close(failed bool) error
 }
@@ -37,7 +39,7 @@ type Transfer struct {
 	In, Out []byte
 	// Peer is the root, or the other end.
 	Peer int
-	// Lane, from 1 to 64, pairs a send with its receive.
+	// Lane, from 1 to Lanes, pairs a send with its receive.
 	Lane int
 	// InCounts and OutCounts are the bytes to and from each rank, and Offsets is where they start in both In and Out.
 	// They are set in an uneven all-to-all, and, apart from OutCounts, in a scatter.

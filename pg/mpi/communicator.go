@@ -14,6 +14,7 @@ import (
 
 const (
 	envelopeTag  = 0     // lanes take the tags from 1
+	lanes        = 64    // bounds the staging memory of messages
 	portableTags = 32768 // the fewest that an MPI may have
 )
 
@@ -61,6 +62,8 @@ func (w *world) newCommunicator(ctx context.Context, processes []int32, id uint3
 
 // SameBits is true because the standard requires it of MPI_Allreduce.
 func (c *communicator) SameBits() bool { return true }
+
+func (c *communicator) Lanes() int { return lanes }
 
 // A request keeps what MPI_Test writes in one allocation.
 type request struct {

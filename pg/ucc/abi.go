@@ -15,7 +15,6 @@ const (
 	teamFieldEPRange   = 1 << 4
 	teamFieldOOB       = 1 << 7
 	epRangeContiguous  = 0
-	argsFieldTag       = 1 << 1
 	argsFieldActiveSet = 1 << 4
 	memoryHost         = 0
 
@@ -89,9 +88,7 @@ type collArgs struct {
 	op        int32
 	_         uint64
 	root      uint64
-	_         int32
-	tag       uint16
-	_         [4]uint64
+	_         [5]uint64
 	activeSet activeSet
 	_         [2]uint64
 }

@@ -18,7 +18,7 @@ func TestConstantsAndLayoutsMatchTheHeader(t *testing.T) {
 		"UCC_LIB_PARAM_FIELD_THREAD_MODE": libFieldThreadMode, "UCC_THREAD_MULTIPLE": threadMultiple,
 		"UCC_CONTEXT_PARAM_FIELD_OOB": contextFieldOOB, "UCC_TEAM_PARAM_FIELD_EP": teamFieldEP,
 		"UCC_TEAM_PARAM_FIELD_EP_RANGE": teamFieldEPRange, "UCC_TEAM_PARAM_FIELD_OOB": teamFieldOOB,
-		"UCC_COLLECTIVE_EP_RANGE_CONTIG": epRangeContiguous, "UCC_COLL_ARGS_FIELD_TAG": argsFieldTag,
+		"UCC_COLLECTIVE_EP_RANGE_CONTIG": epRangeContiguous,
 		"UCC_COLL_ARGS_FIELD_ACTIVE_SET": argsFieldActiveSet, "UCC_MEMORY_TYPE_HOST": memoryHost,
 		"UCC_COLL_TYPE_ALLGATHER": collAllGather, "UCC_COLL_TYPE_ALLREDUCE": collAllReduce, "UCC_COLL_TYPE_ALLTOALL": collAllToAll,
 		"UCC_COLL_TYPE_ALLTOALLV": collAllToAllV, "UCC_COLL_TYPE_BCAST": collBroadcast, "UCC_COLL_TYPE_GATHER": collGather,
@@ -55,12 +55,11 @@ func TestConstantsAndLayoutsMatchTheHeader(t *testing.T) {
 		}},
 		"ucc_coll_args_t": {unsafe.Sizeof(args), map[string]uintptr{
 			"mask": unsafe.Offsetof(args.mask), "coll_type": unsafe.Offsetof(args.collType), "src": unsafe.Offsetof(args.src),
-			"dst": unsafe.Offsetof(args.dst), "op": unsafe.Offsetof(args.op), "root": unsafe.Offsetof(args.root), "tag": unsafe.Offsetof(args.tag),
+			"dst": unsafe.Offsetof(args.dst), "op": unsafe.Offsetof(args.op), "root": unsafe.Offsetof(args.root),
 			"active_set.start": set + unsafe.Offsetof(args.activeSet.start), "active_set.stride": set + unsafe.Offsetof(args.activeSet.stride),
 			"active_set.size": set + unsafe.Offsetof(args.activeSet.size),
 		}},
 		"ucc_coll_req_t": {unsafe.Sizeof(request), map[string]uintptr{"status": unsafe.Offsetof(request.status)}},
-		"ucc_coll_id_t":  {unsafe.Sizeof(args.tag), nil},
 	} {
 		want["sizeof("+name+")"] = int64(layout.size)
 		for field, offset := range layout.offsets {

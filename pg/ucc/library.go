@@ -8,10 +8,10 @@ import (
 	"github.com/lockstep-go/lockstep/internal/native"
 )
 
-// The oldest version with all that is used here.
+// The oldest version on which the conformance suite has passed.
 const (
 	apiMajor = 1
-	apiMinor = 2
+	apiMinor = 3
 )
 
 // library is a loaded UCC.

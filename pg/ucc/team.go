@@ -91,6 +91,9 @@ func (t *team) repeat(ctx context.Context, doing string, function native.Func) e
 // SameBits is false because UCC makes no such promise, and users can choose among its algorithms.
 func (t *team) SameBits() bool { return false }
 
+// Lanes is one because UCC 1.3 takes a tag for a message and then ignores it.
+func (t *team) Lanes() int { return 1 }
+
 func (t *team) Progress() {
 	t.calls.Lock()
 	defer t.calls.Unlock()
@@ -141,10 +144,10 @@ func (t *team) describe(transfer staged.Transfer) *collArgs {
 	args.dst = evenBuffer(transfer.Out, len(transfer.Out)/transfer.Type.Size(), datatype)
 	switch transfer.Kind {
 	case pg.KindSend:
-		args.between(t.config.Rank, transfer.Peer, transfer.Lane)
+		args.between(t.config.Rank, transfer.Peer)
 	case pg.KindRecv:
 		args.src = args.dst
-		args.between(transfer.Peer, t.config.Rank, transfer.Lane)
+		args.between(transfer.Peer, t.config.Rank)
 	case pg.KindBroadcast:
 		args.collType, args.src = collBroadcast, args.dst
 	case pg.KindAllReduce:
@@ -170,9 +173,8 @@ func (t *team) describe(transfer staged.Transfer) *collArgs {
 }
 
 // between makes args a message, which to UCC is a broadcast within a set of two ranks.
-func (args *collArgs) between(from, to, lane int) {
-	args.mask, args.collType = argsFieldActiveSet|argsFieldTag, collBroadcast
-	args.root, args.tag = uint64(from), uint16(lane)
+func (args *collArgs) between(from, to int) {
+	args.mask, args.collType, args.root = argsFieldActiveSet, collBroadcast, uint64(from)
 	args.activeSet = activeSet{start: int64(from), stride: int64(to - from), size: 2}
 }
 
