@@ -1,0 +1,105 @@
+// Fashion trains a multilayer perceptron on Fashion-MNIST, on several processes.
+//
+//	go run ./examples/fashion [-procs N] [-data DIR] [-epochs N] [-hook allreduce|fp16|...]
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"log"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp"
+	"github.com/lockstep-go/lockstep/ddp/sampler"
+	"github.com/lockstep-go/lockstep/ddp/solver"
+	"github.com/lockstep-go/lockstep/examples/internal/kit"
+	"github.com/lockstep-go/lockstep/examples/internal/mnist"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/launch"
+)
+
+const (
+	samplesPerStep = 128 // over all ranks
+	learnRate      = 2e-3
+)
+
+func main() {
+	data := flag.String("data", "", "a folder with the four files of Fashion-MNIST or MNIST (default: an embedded sample)")
+	options := kit.Parse(8)
+	err := launch.Run(context.Background(), options.Launch, func(ctx context.Context, group *pg.Group) error {
+		return train(ctx, group, options, *data)
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func perceptron(b *kit.Builder, x *G.Node) *G.Node {
+	x = G.Must(G.Rectify(b.Linear("first", x, 256)))
+	x = G.Must(G.Rectify(b.Linear("second", x, 128)))
+	return b.Linear("last", x, mnist.Classes)
+}
+
+// train runs once in each rank's process.
+func train(ctx context.Context, group *pg.Group, options kit.Options, data string) error {
+	trainSet, testSet, err := mnist.Load(data)
+	if err != nil {
+		return err
+	}
+	if err := options.Start(group); err != nil {
+		return err
+	}
+	batchSize := max(samplesPerStep/group.Size(), 2)
+	net, err := mnist.NewClassifier(batchSize, perceptron)
+	if err != nil {
+		return err
+	}
+	batches, err := sampler.New(ctx, group, sampler.Config{Samples: trainSet.Len(), BatchSize: batchSize})
+	if err != nil {
+		return err
+	}
+
+	// This takes the place of G.NewTapeMachine. The last two layers fill the first bucket, which travels while the
+	// first layer's gradient is being computed.
+	vm, err := ddp.New(ctx, group, net.Params, ddp.Config{Hook: options.Hook, FirstBucketBytes: 128 << 10})
+	if err != nil {
+		return err
+	}
+	defer vm.Close()
+
+	adam := solver.NewAdam(solver.AdamConfig{LearnRate: learnRate})
+	for epoch := range options.Epochs {
+		adam.SetLearnRate(learnRate * (1 - float64(epoch)/float64(options.Epochs)))
+		progress, lossSum, seen := kit.NewProgress(group, epoch, options.Epochs, batches.Steps()), 0.0, 0
+		for batch := range batches.Epoch(epoch) {
+			net.Feed(trainSet, batch)
+			vm.SetBatchWeight(float64(batch.Count)) // an epoch's last batch is short
+			if err := vm.RunAll(); err != nil {
+				return err
+			}
+			if err := adam.Step(G.NodesToValueGrads(net.Params)); err != nil {
+				return err
+			}
+			lossSum, seen = lossSum+net.Loss()*float64(batch.Count), seen+batch.Count
+			vm.Reset()
+			progress.Step()
+		}
+		loss, err := sampler.Mean(ctx, group, lossSum, seen)
+		if err != nil {
+			return err
+		}
+		progress.End(loss)
+	}
+
+	kit.PrintStats(group, vm.Recorder().Stats())
+	if err := vm.AverageWeights(ctx); err != nil { // for local SGD; under the other hooks they are equal
+		return err
+	}
+	accuracy, err := net.Accuracy(ctx, group, vm, testSet)
+	if err == nil && group.Rank() == 0 {
+		fmt.Printf("test accuracy: %.4f\n", accuracy)
+	}
+	return err
+}

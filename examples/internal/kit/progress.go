@@ -1,0 +1,51 @@
+package kit
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
+
+	"github.com/lockstep-go/lockstep/logger"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// Progress shows one epoch on rank 0: a bar while it runs, if the output is a terminal, and a line at its end.
+type Progress struct {
+	name  string
+	quiet bool
+	start time.Time
+	bar   *progressbar.ProgressBar
+}
+
+// NewProgress begins an epoch, counted from 0, of so many steps.
+func NewProgress(group *pg.Group, epoch, epochs, steps int) *Progress {
+	p := &Progress{name: fmt.Sprintf("epoch %d/%d", epoch+1, epochs), quiet: group.Rank() != 0, start: time.Now()}
+	p.bar = progressbar.NewOptions(steps,
+		progressbar.OptionSetVisibility(!p.quiet && term.IsTerminal(int(os.Stdout.Fd()))),
+		progressbar.OptionSetDescription(p.name), progressbar.OptionThrottle(50*time.Millisecond), progressbar.OptionClearOnFinish())
+	return p
+}
+
+// Step counts one step.
+func (p *Progress) Step() { _ = p.bar.Add(1) } // a bar that cannot be drawn is no reason to stop
+
+// End reports the epoch's mean loss.
+func (p *Progress) End(loss float64) {
+	_ = p.bar.Finish()
+	if !p.quiet {
+		fmt.Printf("%s: loss %.4f, %.1f s\n", p.name, loss, time.Since(p.start).Seconds())
+	}
+}
+
+// PrintStats has rank 0 say where a step's time went.
+func PrintStats(group *pg.Group, s logger.Stats) {
+	if group.Rank() != 0 || s.Iteration == 0 {
+		return
+	}
+	ms := func(t logger.Timer) float64 { return t.P50.Seconds() * 1e3 }
+	fmt.Printf("a step: forward %.1f ms, backward %.1f ms, waiting %.1f ms; %d buckets, %d bytes sent\n",
+		ms(s.Forward), ms(s.Backward), ms(s.Exposed), s.BucketsReduced, s.BytesSent/s.Iteration)
+}

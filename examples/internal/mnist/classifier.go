@@ -1,0 +1,70 @@
+package mnist
+
+import (
+	"context"
+	"slices"
+
+	G "gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp"
+	"github.com/lockstep-go/lockstep/ddp/sampler"
+	"github.com/lockstep-go/lockstep/examples/internal/kit"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// A Classifier is a network with its inputs, its loss and its gradients.
+type Classifier struct {
+	Params          G.Nodes
+	batchSize       int
+	images, targets []float32
+	logits, loss    G.Value
+}
+
+// NewClassifier builds the graph around network, which turns rows of pixels into rows of logits.
+func NewClassifier(batchSize int, network func(b *kit.Builder, images *G.Node) *G.Node) (*Classifier, error) {
+	var images, targets *G.Node
+	b, c := kit.NewBuilder(), &Classifier{batchSize: batchSize}
+	images, c.images = b.Input("images", batchSize, Pixels)
+	targets, c.targets = b.Input("targets", batchSize, Classes)
+	logits := network(b, images)
+	G.Read(logits, &c.logits)
+	loss := kit.CrossEntropy(logits, targets)
+	G.Read(loss, &c.loss)
+	c.Params = b.Params
+	_, err := G.Grad(loss, c.Params...)
+	return c, err
+}
+
+// Feed makes a batch the input of the next pass, whose loss is then the mean over the samples that are not padding.
+func (c *Classifier) Feed(s Set, batch sampler.Batch) {
+	clear(c.targets)
+	for row, weight := range sampler.Weights[float32](batch) {
+		s.Image(c.images[row*Pixels:], batch.Indices[row])
+		c.targets[row*Classes+s.Label(batch.Indices[row])] = weight
+	}
+}
+
+// Loss returns the loss of the last pass.
+func (c *Classifier) Loss() float64 { return float64(c.loss.Data().(float32)) }
+
+// Accuracy returns the share of s that the model gets right. All ranks call it, and each takes a part of s.
+func (c *Classifier) Accuracy(ctx context.Context, group *pg.Group, model *ddp.Model, s Set) (float64, error) {
+	batches, err := sampler.New(ctx, group, sampler.Config{Samples: s.Len(), BatchSize: c.batchSize, Sequential: true})
+	if err != nil {
+		return 0, err
+	}
+	right, seen := 0.0, 0
+	for batch := range batches.Epoch(0) {
+		c.Feed(s, batch)
+		if err := model.Evaluate(); err != nil {
+			return 0, err
+		}
+		for row, index := range batch.Indices[:batch.Count] {
+			if logits := c.logits.Data().([]float32)[row*Classes:][:Classes]; slices.Index(logits, slices.Max(logits)) == s.Label(index) {
+				right++
+			}
+		}
+		seen += batch.Count
+	}
+	return sampler.Mean(ctx, group, right, seen)
+}
