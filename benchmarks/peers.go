@@ -1,0 +1,113 @@
+package main
+
+import (
+	"embed"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/lockstep-go/lockstep/internal/nettest"
+	"github.com/lockstep-go/lockstep/internal/peertest"
+)
+
+//go:embed peers
+var peerFiles embed.FS
+
+// bench builds the contenders' commands.
+type bench struct {
+	self    string
+	dir     string // holds the peers' programs
+	backend string
+	network *nettest.Network // two hosts, made on first use
+	rate    float64
+	cleanup []func() error
+}
+
+func newBench(backend string) (*bench, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp("", "lockstep-benchmarks")
+	if err != nil {
+		return nil, err
+	}
+	b := &bench{self: self, dir: dir, backend: backend, cleanup: []func() error{func() error { return os.RemoveAll(dir) }}}
+	if err := os.CopyFS(dir, peerFiles); err != nil {
+		return nil, errors.Join(err, b.close())
+	}
+	return b, nil
+}
+
+func (b *bench) close() (err error) {
+	for _, clean := range b.cleanup {
+		err = errors.Join(err, clean())
+	}
+	return err
+}
+
+func (b *bench) file(name string) string { return filepath.Join(b.dir, "peers", name) }
+
+// ours runs one of this program's workers on several ranks.
+func (b *bench) ours(ranks int, backend, worker string, args ...string) contender {
+	c := contender{command: slices.Concat([]string{b.self, workerCommand, strconv.Itoa(ranks), backend, worker}, args)}
+	if backend == "mpi" {
+		launcher := b.openMPI(ranks, "self,sm")
+		launcher.command = slices.Concat(launcher.command, []string{"--bind-to", "none"}, c.command)
+		return launcher
+	}
+	return c
+}
+
+func (b *bench) pytorch(ranks int, args ...string) contender {
+	torchrun, err := peertest.Find("torch/bin/torchrun")
+	launcher := []string{torchrun, "--nproc-per-node", strconv.Itoa(ranks), "--rdzv-backend", "c10d",
+		"--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", b.file("pytorch.py")}
+	return contender{command: append(launcher, args...), env: []string{"GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"}, missing: err}
+}
+
+// keepHeap stops the C library from returning large blocks to the system, which makes MPI three times as fast at 100 MiB.
+func keepHeap() []string { return []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4000000000"} }
+
+func (b *bench) openMPI(ranks int, transports string) contender {
+	mpirun, err := peertest.Find("torch/bin/mpirun")
+	command := []string{mpirun, "--allow-run-as-root", "-n", strconv.Itoa(ranks),
+		"--mca", "pml", "ob1", "--mca", "btl", transports, "--mca", "btl_tcp_if_include", "lo"}
+	return contender{command: command, env: keepHeap(), missing: err}
+}
+
+func (b *bench) mpich(ranks int) contender {
+	mpiexec, err := peertest.Find("mpich/bin/mpiexec")
+	return contender{command: []string{mpiexec, "-n", strconv.Itoa(ranks), "-bind-to", "core"}, env: keepHeap(), missing: err}
+}
+
+// underMPI builds mpi.c against the library that the launcher belongs to.
+func (b *bench) underMPI(launcher contender, args ...string) contender {
+	if launcher.missing != nil {
+		return launcher
+	}
+	prefix := filepath.Dir(filepath.Dir(launcher.command[0]))
+	lib := filepath.Join(prefix, "lib")
+	program := b.compiled("mpi.c", filepath.Base(prefix), "-I"+filepath.Join(prefix, "include"), "-L"+lib, "-Wl,-rpath,"+lib, "-lmpi")
+	launcher.command, launcher.missing = slices.Concat(launcher.command, program.command, args), program.missing
+	return launcher
+}
+
+func (b *bench) floor(args ...string) contender {
+	c := b.compiled("floor.c", "floor")
+	c.command = append(c.command, args...)
+	return c
+}
+
+func (b *bench) compiled(source, name string, flags ...string) contender {
+	c := contender{command: []string{b.file(name)}}
+	output, err := exec.Command("cc", append([]string{"-O3", "-march=native", "-o", b.file(name), b.file(source)}, flags...)...).CombinedOutput()
+	if err != nil {
+		c.missing = fmt.Errorf("compiling %s: %w: %s", source, err, output)
+	}
+	return c
+}
