@@ -36,7 +36,7 @@ type limits struct {
 
 func limitsFor(size int) limits {
 	const scratchBytes = 4 << 20
-	return limits{ride: 128 << 10, manyRanks: 8, smallPart: 4 << 10, chunk: min(max(scratchBytes/size&^63, 16<<10), 256<<10)}
+	return limits{ride: 128 << 10, manyRanks: 8, smallPart: 4 << 10, chunk: min(max(scratchBytes/size&^63, 16<<10), 512<<10)}
 }
 
 // An Engine runs one rank's collectives, one at a time. Its memory does not grow with the messages.

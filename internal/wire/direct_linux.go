@@ -16,14 +16,8 @@ const (
 	readAhead = 4<<10 + 128
 	// maxVector is how many queued sends go into one system call.
 	maxVector = 8
-
-	// Waking a parked goroutine takes longer than a small exchange, so a wait first polls for spinTime.
-	spinTime = 100 * time.Microsecond
 	// maxSpinSockets is the most sockets that are polled; with more, one pass costs as much as parking.
 	maxSpinSockets = 8
-	// After patience polls in a row have come to nothing, as when ranks outnumber cores, only one wait in retryEvery polls.
-	patience   = 4
-	retryEvery = 32
 )
 
 // direct is the Wire whose caller does the non-blocking reads and writes itself.
@@ -31,8 +25,7 @@ type direct struct {
 	sockets []*socket
 	active  []*socket // those with something queued
 	poller  *poller
-	origin  time.Time
-	futile  int // waits since polling last helped
+	spinner spinner
 
 	ctx     context.Context
 	unwatch func() bool // set once the call has had to park
@@ -50,7 +43,7 @@ type socket struct {
 
 // newDirect takes the sockets out of Go's poller, which would wake a thread for every packet that arrives.
 func newDirect(conns []net.Conn) (Wire, error) {
-	w := &direct{sockets: make([]*socket, len(conns)), origin: time.Now()}
+	w := &direct{sockets: make([]*socket, len(conns)), spinner: spinner{origin: time.Now()}}
 	var err error
 	w.poller, err = newPoller()
 	for peer, conn := range conns {
@@ -113,17 +106,14 @@ func (w *direct) Wait() error  { return w.wait(false) }
 func (w *direct) Flush() error { return w.wait(true) }
 
 func (w *direct) wait(flush bool) error {
-	for _, s := range w.active {
-		s.armed = false
-	}
-	var spinUntil time.Duration // zero unless polling
+	w.disarm()
 	for {
 		moved, receiving, err := w.pass()
 		if err != nil {
 			return err
 		}
-		if moved && spinUntil != 0 {
-			spinUntil, w.futile = 0, 0
+		if moved {
+			w.spinner.succeed()
 		}
 		if len(w.active) == 0 || !receiving && !flush {
 			return nil
@@ -133,11 +123,9 @@ func (w *direct) wait(flush bool) error {
 		}
 		switch {
 		case moved:
-		case spinUntil == 0 && w.worthSpinning():
-			spinUntil = time.Since(w.origin) + spinTime
-		case spinUntil == 0 || time.Since(w.origin) > spinUntil:
-			spinUntil = 0
-			w.futile++
+		case len(w.active) <= maxSpinSockets && w.spinner.spin():
+			w.disarm()
+		default:
 			if err := w.park(); err != nil {
 				return err
 			}
@@ -145,14 +133,11 @@ func (w *direct) wait(flush bool) error {
 	}
 }
 
-func (w *direct) worthSpinning() bool {
-	if len(w.active) > maxSpinSockets || w.futile >= patience && w.futile%retryEvery != 0 {
-		return false
-	}
+// disarm has the next pass try every socket.
+func (w *direct) disarm() {
 	for _, s := range w.active {
 		s.armed = false
 	}
-	return true
 }
 
 func (w *direct) interruption() error {
