@@ -26,7 +26,7 @@ const (
 )
 
 func main() {
-	data := flag.String("data", "", "a folder with the four files of Fashion-MNIST or MNIST (default: an embedded sample)")
+	data := flag.String("data", "", mnist.DirUsage)
 	options := kit.Parse(8)
 	err := launch.Run(context.Background(), options.Launch, func(ctx context.Context, group *pg.Group) error {
 		return train(ctx, group, options, *data)
@@ -72,7 +72,7 @@ func train(ctx context.Context, group *pg.Group, options kit.Options, data strin
 	adam := solver.NewAdam(solver.AdamConfig{LearnRate: learnRate})
 	for epoch := range options.Epochs {
 		adam.SetLearnRate(learnRate * (1 - float64(epoch)/float64(options.Epochs)))
-		progress, lossSum, seen := kit.NewProgress(group, epoch, options.Epochs, batches.Steps()), 0.0, 0
+		progress := kit.NewProgress(group, epoch, options.Epochs, batches.Steps())
 		for batch := range batches.Epoch(epoch) {
 			net.Feed(trainSet, batch)
 			vm.SetBatchWeight(float64(batch.Count)) // an epoch's last batch is short
@@ -82,21 +82,15 @@ func train(ctx context.Context, group *pg.Group, options kit.Options, data strin
 			if err := adam.Step(G.NodesToValueGrads(net.Params)); err != nil {
 				return err
 			}
-			lossSum, seen = lossSum+net.Loss()*float64(batch.Count), seen+batch.Count
+			progress.Step(net.Loss(), batch.Count)
 			vm.Reset()
-			progress.Step()
 		}
-		loss, err := sampler.Mean(ctx, group, lossSum, seen)
-		if err != nil {
+		if err := progress.End(ctx); err != nil {
 			return err
 		}
-		progress.End(loss)
 	}
 
 	kit.PrintStats(group, vm.Recorder().Stats())
-	if err := vm.AverageWeights(ctx); err != nil { // for local SGD; under the other hooks they are equal
-		return err
-	}
 	accuracy, err := net.Accuracy(ctx, group, vm, testSet)
 	if err == nil && group.Rank() == 0 {
 		fmt.Printf("test accuracy: %.4f\n", accuracy)

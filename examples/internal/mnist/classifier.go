@@ -15,7 +15,7 @@ import (
 // A Classifier is a network with its inputs, its loss and its gradients.
 type Classifier struct {
 	Params          G.Nodes
-	batchSize       int
+	BatchSize       int
 	images, targets []float32
 	logits, loss    G.Value
 }
@@ -23,7 +23,7 @@ type Classifier struct {
 // NewClassifier builds the graph around network, which turns rows of pixels into rows of logits.
 func NewClassifier(batchSize int, network func(b *kit.Builder, images *G.Node) *G.Node) (*Classifier, error) {
 	var images, targets *G.Node
-	b, c := kit.NewBuilder(), &Classifier{batchSize: batchSize}
+	b, c := kit.NewBuilder(), &Classifier{BatchSize: batchSize}
 	images, c.images = b.Input("images", batchSize, Pixels)
 	targets, c.targets = b.Input("targets", batchSize, Classes)
 	logits := network(b, images)
@@ -49,7 +49,10 @@ func (c *Classifier) Loss() float64 { return float64(c.loss.Data().(float32)) }
 
 // Accuracy returns the share of s that the model gets right. All ranks call it, and each takes a part of s.
 func (c *Classifier) Accuracy(ctx context.Context, group *pg.Group, model *ddp.Model, s Set) (float64, error) {
-	batches, err := sampler.New(ctx, group, sampler.Config{Samples: s.Len(), BatchSize: c.batchSize, Sequential: true})
+	if err := model.AverageWeights(ctx); err != nil { // for local SGD; under the other hooks they are equal
+		return 0, err
+	}
+	batches, err := sampler.New(ctx, group, sampler.Config{Samples: s.Len(), BatchSize: c.BatchSize, Sequential: true})
 	if err != nil {
 		return 0, err
 	}

@@ -23,6 +23,9 @@ const (
 	Classes = 10
 )
 
+// DirUsage describes a flag that names the folder for Load.
+const DirUsage = "a folder with the four files of Fashion-MNIST or MNIST (default: an embedded sample)"
+
 const maxImages = 1_000_000
 
 //go:embed sample/*.gz
