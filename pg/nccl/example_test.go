@@ -2,12 +2,13 @@ package nccl_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 
 	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/launch"
 	"github.com/lockstep-go/lockstep/pg/nccl"
-	"github.com/lockstep-go/lockstep/pg/store"
 )
 
 func average(ctx context.Context, group *pg.Group, values []float32) error {
@@ -19,26 +20,27 @@ func average(ctx context.Context, group *pg.Group, values []float32) error {
 	if err != nil {
 		return err
 	}
-	defer device.Free()
-	if err := gpu.Copy(device, pg.Of(values)); err != nil {
-		return err
+	if err = gpu.Copy(device, pg.Of(values)); err == nil {
+		err = group.AllReduce(ctx, device, pg.Avg)
 	}
-	if err := group.AllReduce(ctx, device, pg.Avg); err != nil {
-		return err
+	if err == nil {
+		err = gpu.Copy(pg.Of(values), device)
 	}
-	return gpu.Copy(pg.Of(values), device)
+	return errors.Join(err, device.Free())
 }
 
-// This needs a GPU. A job of several ranks gets its group from package launch.
+// This needs a GPU for each rank.
 func Example() {
-	ctx := context.Background()
-	group, err := pg.New(ctx, pg.Config{Size: 1, Store: store.NewMemory(), Backend: nccl.Connector{HighPriority: true}})
+	config := launch.Config{Procs: 2, Backend: "nccl", Connectors: []pg.Connector{nccl.Connector{}}}
+	err := launch.Run(context.Background(), config, func(ctx context.Context, group *pg.Group) error {
+		values := []float32{float32(group.Rank())}
+		err := average(ctx, group, values)
+		fmt.Println(values)
+		return err
+	})
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer group.Close()
-	values := []float32{1, 2, 3}
-	fmt.Println(average(ctx, group, values), values)
 }
 
 func ExampleConnector_Probe() {

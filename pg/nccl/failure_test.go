@@ -141,7 +141,7 @@ func TestAnAbortedKernelIsNeverTakenForAResult(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		defer gradient.Free()
+		defer func() { assert.NoError(t, gradient.Free()) }()
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		work := g.Start(ctx, pg.AllReduceOp(gradient, pg.Sum))

@@ -11,7 +11,7 @@ import (
 func (c *communicator) collectives(ops []pg.Op, agreed terms) error {
 	var tasks []task
 	for i, op := range ops {
-		if a, native := arithmeticOf(op); native && !(agreed.staged && inexactOnGPU(op)) {
+		if a, native := arithmeticOf(op); native && (!agreed.staged || !inexactOnGPU(op)) {
 			tasks = append(tasks, newTask(op, a, c.rank, c.size))
 		} else if err := c.reduceOnHost(op, agreed.factors[i]); err != nil {
 			return err
