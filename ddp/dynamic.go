@@ -41,10 +41,10 @@ func (m *Model) Used() gorgonia.Nodes {
 	return used
 }
 
-// A use is an input of the caller's graph that holds a parameter's value.
+// A use is an input of the caller's graph that holds a parameter's value, and its gradient.
 type use struct {
 	node *gorgonia.Node
-	grad gorgonia.Value // nil if the graph gives it none
+	grad gorgonia.Value
 }
 
 func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGraph) error {
@@ -52,7 +52,9 @@ func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGrap
 	if err != nil {
 		return m.refuse(kind, err)
 	}
+	taken := false
 	err = m.pass(ctx, kind, func(pass *reducer.Pass) error {
+		taken = true
 		for i := range slices.Backward(m.trained) {
 			if err := m.takeGradient(pass, i, uses[i]); err != nil {
 				return err
@@ -60,6 +62,9 @@ func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGrap
 		}
 		return nil
 	})
+	if !taken {
+		return err
+	}
 	for i, p := range m.trained {
 		// The caller's machine adds to p.grad, so that cannot be the bucket: a batch's weight needs it kept apart.
 		if kind == synchronising && err == nil {
@@ -77,24 +82,24 @@ func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGrap
 }
 
 func (m *Model) takeGradient(pass *reducer.Pass, i int, uses []use) error {
-	p, used, tookOwn := m.trained[i], false, false
+	if len(uses) == 0 {
+		return nil
+	}
+	p, tookOwn := m.trained[i], false
 	for _, u := range uses {
 		// Two nodes that an earlier step bound to p.grad have both added to it.
-		if u.grad == nil || u.grad == p.grad && tookOwn {
+		if u.grad == p.grad && tookOwn {
 			continue
 		}
 		if err := replay.Add(m.gradients[i], p.node.Dtype(), u.grad); err != nil {
 			return fmt.Errorf("the parameter %q: %w", p.name, err)
 		}
-		used, tookOwn = true, tookOwn || u.grad == p.grad
-	}
-	if !used {
-		return nil
+		tookOwn = tookOwn || u.grad == p.grad
 	}
 	return pass.Ready(i)
 }
 
-// findUses returns, for each trained parameter, the inputs of g that hold its value and that an op reads.
+// findUses returns, for each trained parameter, the inputs of g that hold its value and have a gradient.
 func (m *Model) findUses(g *gorgonia.ExprGraph) (_ [][]use, err error) {
 	defer recoverAs(&err, "reading the graph")
 	switch {
@@ -105,33 +110,27 @@ func (m *Model) findUses(g *gorgonia.ExprGraph) (_ [][]use, err error) {
 	case m.closed:
 		return nil, m.checkOpen()
 	}
-	byAddress, names := make(map[uintptr]int), make(map[string]bool)
-	for i, p := range m.trained {
-		weights, err := p.weights()
-		if err != nil {
-			return nil, err
-		}
-		byAddress[weights.Address()], names[p.name] = i, true
+	finder, err := newFinder(m.trained)
+	if err != nil {
+		return nil, err
 	}
 	inputs := inputsRead(g)
 	symbolic := slices.ContainsFunc(inputs, func(n *gorgonia.Node) bool { return n.Deriv() != nil })
 	uses, anyGradient := make([][]use, len(m.trained)), false
 	for _, n := range inputs {
-		value, _ := borrow(n.Value()) // what cannot be borrowed is no parameter
-		i, found := byAddress[value.Address()]
-		if !found || !slices.Equal(n.Value().Shape(), m.trained[i].shape) {
-			if found || names[inspect.Name(n)] {
-				return nil, invalidf("the graph's input %q does not hold the tensor of a parameter, but a copy, "+
-					"a part or another shape of it; make it with WithValue(param.Value())", n.Name())
-			}
-			continue
-		}
-		u := use{node: n}
-		if u.grad, err = gradientOf(n, symbolic); err != nil {
+		i, found, err := finder.find(n)
+		if err != nil {
 			return nil, err
 		}
-		if u.grad != nil || inspect.HasOwnGradient(n) {
-			uses[i], anyGradient = append(uses[i], u), anyGradient || u.grad != nil
+		if !found {
+			continue
+		}
+		grad, err := gradientOf(n, symbolic)
+		if err != nil {
+			return nil, err
+		}
+		if grad != nil {
+			uses[i], anyGradient = append(uses[i], use{n, grad}), true
 		}
 	}
 	if !anyGradient {
@@ -168,18 +167,39 @@ func inputsRead(g *gorgonia.ExprGraph) gorgonia.Nodes {
 	return slices.Compact(inputs)
 }
 
-// checkDistinctValues refuses parameters that a new graph's inputs could not be told apart by.
-func checkDistinctValues(params []*parameter) error {
-	owners := make(map[uintptr]*parameter)
-	for _, p := range params {
+// A finder tells which parameter a graph's input stands for, by the memory of its value.
+type finder struct {
+	params    []*parameter
+	byAddress map[uintptr]int
+	byName    map[string]*parameter
+}
+
+func newFinder(params []*parameter) (finder, error) {
+	f := finder{params, make(map[uintptr]int, len(params)), make(map[string]*parameter, len(params))}
+	for i, p := range params {
 		weights, err := p.weights()
 		if err != nil {
-			return err
+			return f, err
 		}
-		if first := owners[weights.Address()]; first != nil {
-			return invalidf("the parameters %q and %q hold one tensor; a Dynamic model needs each listed once", first.name, p.name)
+		if first, taken := f.byAddress[weights.Address()]; taken {
+			return f, invalidf("the parameters %q and %q hold one tensor; a Dynamic model needs each listed once",
+				params[first].name, p.name)
 		}
-		owners[weights.Address()] = p
+		f.byAddress[weights.Address()], f.byName[p.name] = i, p
 	}
-	return nil
+	return f, nil
+}
+
+// find refuses an input that is only like a parameter, since its gradient would be lost.
+func (f finder) find(n *gorgonia.Node) (index int, found bool, _ error) {
+	value, _ := borrow(n.Value()) // what cannot be borrowed is no parameter
+	index, found = f.byAddress[value.Address()]
+	if found && slices.Equal(n.Value().Shape(), f.params[index].shape) {
+		return index, true, nil
+	}
+	if namesake := f.byName[inspect.Name(n)]; found || namesake != nil && slices.Equal(n.Shape(), namesake.shape) {
+		return 0, false, invalidf("the graph's input %q does not hold the tensor of a parameter, but a copy, "+
+			"a part or another shape of it; make it with WithValue(param.Value())", n.Name())
+	}
+	return 0, false, nil
 }

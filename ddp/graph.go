@@ -17,9 +17,9 @@ type graph struct {
 	script  []event // of a training pass, in order
 	layers  []*batchnorm.Layer
 
-	dropouts []gorgonia.TrainModeOp
-	foreign  []gorgonia.TrainModeOp // the user's own ops
-	training bool                   // as foreign were last told
+	dropouts       []gorgonia.TrainModeOp
+	foreign        []gorgonia.TrainModeOp // the user's own ops
+	told, training bool                   // whether foreign have been given a mode, and which
 }
 
 // An event is a point in a pass at which a rank may communicate: a BatchNorm node, or else a finished gradient.
@@ -101,10 +101,10 @@ func (g *graph) setTraining(training bool) error {
 	for _, layer := range g.layers {
 		layer.SetTraining(training)
 	}
-	if err := setModes(g.dropouts, training); err != nil || g.training == training {
+	if err := setModes(g.dropouts, training); err != nil || g.told && g.training == training {
 		return err
 	}
-	g.training = training
+	g.told, g.training = true, training
 	return setModes(g.foreign, training)
 }
 

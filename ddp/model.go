@@ -93,7 +93,7 @@ func (m *Model) prepare(nodes gorgonia.Nodes) (_ []fact, err error) {
 		return nil, invalidf("the parameter %q has no gradient, nor has any other; call gorgonia.Grad before New, "+
 			"or set Config.Dynamic for graphs that you run yourself", m.params[0].name)
 	case m.config.Dynamic:
-		err = checkDistinctValues(m.trained)
+		_, err = newFinder(m.trained)
 	default:
 		if m.graph, err = compileGraph(m.trained, m.config.Logger.With(zap.Int("rank", m.group.Rank()))); err == nil {
 			m.norms.attach(m)
@@ -131,11 +131,8 @@ func (m *Model) facts() ([]fact, error) {
 	return facts, nil
 }
 
-// connect makes the replicas equal and builds the reducer.
+// connect builds the reducer and then, when nothing is left to refuse, makes the replicas equal.
 func (m *Model) connect(ctx context.Context) (err error) {
-	if err := m.broadcastState(ctx, 0); err != nil {
-		return err
-	}
 	c := &m.config
 	config := reducer.Config{
 		BucketBytes: c.BucketBytes, FirstBucketBytes: c.FirstBucketBytes, Hook: c.Hook,
@@ -155,8 +152,13 @@ func (m *Model) connect(ctx context.Context) (err error) {
 	for i, p := range m.trained {
 		params[i] = bucket.Param{Name: p.name, Shape: p.shape, DType: p.dtype, Sparse: p.sparse}
 	}
-	m.reducer, err = reducer.New(ctx, m.group, params, config)
-	return err
+	if m.reducer, err = reducer.New(ctx, m.group, params, config); err != nil {
+		return err
+	}
+	if err := m.broadcastState(ctx, 0); err != nil {
+		return errors.Join(err, m.reducer.Close())
+	}
+	return nil
 }
 
 // weights serves the reducer, which reports a buffer that does not fit its parameter.

@@ -67,6 +67,7 @@ const (
 	Elementwise    Kind = "elemBinOp"
 	LinearAlgebra  Kind = "linAlgBinOp"
 	LookupGrad     Kind = "byIndicesOpDiffOp"
+	MaxPoolGrad    Kind = "maxPoolDiffOp"
 	Read           Kind = "readOp"
 	Repeat         Kind = "repeatOp"
 	Set            Kind = "letOp"

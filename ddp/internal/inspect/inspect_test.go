@@ -25,7 +25,7 @@ func TestEveryKindIsStillGorgonias(t *testing.T) {
 	}
 	for _, kind := range []Kind{
 		BatchNormGrad, ConstantScalar, ConstantTensor, Dropout, Elementwise, LinearAlgebra,
-		LookupGrad, Read, Repeat, Set, Size, Transpose,
+		LookupGrad, MaxPoolGrad, Read, Repeat, Set, Size, Transpose,
 	} {
 		require.Contains(t, found, kind)
 	}

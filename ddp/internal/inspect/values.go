@@ -16,9 +16,9 @@ type Float interface{ float32 | float64 }
 func Bytes(v G.Value) ([]byte, bool) {
 	switch v := v.(type) {
 	case *G.F32:
-		return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v)), v != nil
+		return scalarBytes(v)
 	case *G.F64:
-		return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v)), v != nil
+		return scalarBytes(v)
 	case *tensor.Dense:
 		if v == nil || v.Dtype().Type == nil || !v.IsNativelyAccessible() || v.RequiresIterator() || v.DataOrder().IsColMajor() {
 			return nil, false
@@ -26,6 +26,13 @@ func Bytes(v G.Value) ([]byte, bool) {
 		return v.Raw, len(v.Raw) == v.Shape().TotalSize()*int(v.Dtype().Size())
 	}
 	return nil, false
+}
+
+func scalarBytes[T G.F32 | G.F64](v *T) ([]byte, bool) {
+	if v == nil {
+		return nil, false
+	}
+	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v)), true
 }
 
 // Packed is Bytes for reading only: it copies a tensor that is sliced or transposed.

@@ -2,12 +2,14 @@ package replay
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
 	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/internal/kernel"
 )
 
 // A step computes one node.
@@ -124,6 +126,8 @@ func (s *step) compute(replacement Func) (err error) {
 	case replacement != nil:
 		s.value, err = replacement(s.operands)
 	case s.takeShortcut():
+	case s.kind == inspect.MaxPoolGrad:
+		s.value, err = s.maxPoolGradient()
 	default:
 		s.value, err = s.callOp()
 	}
@@ -147,6 +151,25 @@ func (s *step) callOp() (G.Value, error) {
 		return into.UsePreallocDo(s.newTensor(), s.operands...)
 	}
 	return op.Do(s.operands...)
+}
+
+// maxPoolGradient gives NaN where the op panics: at a window of NaNs, which has no maximum.
+// That step can then be skipped like any other whose gradient is not finite.
+func (s *step) maxPoolGradient() (v G.Value, err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			pooled, _ := inspect.Packed(s.operands[0])
+			switch result := s.newTensor(); {
+			case s.dtype == tensor.Float32 && !kernel.AllFinite(inspect.As[float32](pooled)):
+				v, err = result, result.Memset(float32(math.NaN()))
+			case s.dtype == tensor.Float64 && !kernel.AllFinite(inspect.As[float64](pooled)):
+				v, err = result, result.Memset(math.NaN())
+			default:
+				panic(r)
+			}
+		}
+	}()
+	return s.callOp()
 }
 
 func (s *step) takeShortcut() bool {
