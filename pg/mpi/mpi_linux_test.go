@@ -37,6 +37,15 @@ func TestConformance(t *testing.T) {
 
 func TestOneRank(t *testing.T) { mustPass(t, stagedtest.MPICH(), 1, "conform") }
 
+// The ranks dial 127.0.0.2, where a store for one host would not listen.
+func TestTwoHosts(t *testing.T) {
+	output, err := stagedtest.TwoHosts().Run(t, 3, roleVariable+"=place")
+	require.NoError(t, err, output)
+	for _, place := range []string{"rank 0 is local rank 0", "rank 1 is local rank 1", "rank 2 is local rank 0"} {
+		assert.Contains(t, output, place)
+	}
+}
+
 func TestCountsBeyond32Bits(t *testing.T) { mustPass(t, stagedtest.OpenMPI("sm"), 2, "huge") }
 
 func TestFailuresReachEveryRank(t *testing.T) {

@@ -51,7 +51,7 @@ func play(ctx context.Context, name string) error {
 		return errors.Join(err, c.Store.Close())
 	}
 	roles := map[string]role{
-		"conform": conform, "fail": fail, "stall": stall, "leave": leave,
+		"conform": conform, "fail": fail, "stall": stall, "leave": leave, "place": place,
 		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return stagedtest.CheckHuge(ctx, g) },
 	}
 	if err = roles[name](ctx, g, c); err != nil {
@@ -104,6 +104,11 @@ func reversed(ctx context.Context, c pg.Config) error {
 		err = errors.Join(err, fmt.Errorf("the processes, from the last rank, are %v", got))
 	}
 	return errors.Join(err, g.Close())
+}
+
+func place(ctx context.Context, g *pg.Group, _ pg.Config) error {
+	fmt.Println("rank", g.Rank(), "is local rank", g.LocalRank())
+	return g.Barrier(ctx)
 }
 
 // fail reports before any rank exits, since mpirun then ends the others.

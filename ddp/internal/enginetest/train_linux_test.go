@@ -66,7 +66,7 @@ func TestTrainingMatchesOneProcess(t *testing.T) {
 		output, err := run("train")
 		require.NoError(t, err, output)
 		assert.Equal(t, ranks, strings.Count(output, "trained over "+backend), output)
-	}, stagedtest.OpenMPI("sm"), stagedtest.MPICH(), stagedtest.StandardABI())
+	}, stagedtest.OpenMPI("sm"), stagedtest.MPICH(), stagedtest.StandardABI(), stagedtest.TwoHosts())
 }
 
 func TestOneRanksErrorEndsTheJob(t *testing.T) {

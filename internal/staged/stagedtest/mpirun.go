@@ -2,6 +2,7 @@ package stagedtest
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -22,6 +23,7 @@ type Installation struct {
 	Library string // empty to find it from the launcher
 
 	mpirun     string
+	apart      bool
 	flags, env []string
 }
 
@@ -48,6 +50,26 @@ func StandardABI() Installation {
 	return abi
 }
 
+// TwoHosts is MPICH with ranks 0 and 1 under one host name and the next two under another, in a network namespace
+// that has only loopback. It needs root.
+func TwoHosts() Installation {
+	two := MPICH()
+	two.Name, two.apart, two.env = "two hosts", true, append(two.env, "MASTER_ADDR=127.0.0.2")
+	return two
+}
+
+func (i Installation) command(t *testing.T, mpirun string, size int) []string {
+	var aroundJob, aroundRank []string
+	if i.apart {
+		if output, err := exec.CommandContext(t.Context(), "unshare", "--net", "--uts", "ip", "link").CombinedOutput(); err != nil {
+			peertest.Missing(t, fmt.Sprintf("no namespaces: %v: %s", err, output))
+		}
+		aroundJob = []string{"unshare", "--net", "sh", "-c", `ip link set lo up && exec "$@"`, "sh"}
+		aroundRank = []string{"unshare", "--uts", "sh", "-c", `hostname host$((PMI_RANK / 2)) && exec "$@"`, "sh"}
+	}
+	return slices.Concat(aroundJob, []string{mpirun}, i.flags, []string{"-n", strconv.Itoa(size)}, aroundRank, os.Args[:1])
+}
+
 // Run starts size copies of the test binary with further variables, and returns their output.
 // The job must end by itself.
 func (i Installation) Run(t *testing.T, size int, env ...string) (string, error) {
@@ -55,7 +77,8 @@ func (i Installation) Run(t *testing.T, size int, env ...string) (string, error)
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
 	mpirun := peertest.Need(t, i.mpirun)
-	job := exec.CommandContext(ctx, mpirun, slices.Concat(i.flags, []string{"-n", strconv.Itoa(size), os.Args[0]})...)
+	command := i.command(t, mpirun, size)
+	job := exec.CommandContext(ctx, command[0], command[1:]...)
 	job.Env = slices.Concat(os.Environ(), i.env, env, []string{
 		"PATH=" + filepath.Dir(mpirun) + ":" + os.Getenv("PATH"), "GORACE=atexit_sleep_ms=0 halt_on_error=1",
 	})
