@@ -38,6 +38,7 @@ func Parse(epochs int) Options {
 	// These models are too small to keep more than a few ranks busy.
 	flag.IntVar(&o.Launch.Procs, "procs", min(max(runtime.GOMAXPROCS(0), 2), 4), "ranks to start, when no launcher did")
 	flag.StringVar(&o.Launch.Backend, "backend", "", "auto, shm, tcp, mpi, ucc or nccl (default $LOCKSTEP_BACKEND, or auto)")
+	flag.BoolVar(&o.Launch.RankOrder, "rank-order", false, "sum in rank order, so that the result is the same wherever the ranks are")
 	flag.IntVar(&o.Epochs, "epochs", epochs, "passes over the training data")
 	flag.StringVar(&o.blas, "blas", "native", "what multiplies the matrices: "+strings.Join(blasNames, ", "))
 	hook := flag.String("hook", "allreduce", "how gradients travel: "+strings.Join(hookNames, ", "))
