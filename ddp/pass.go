@@ -91,6 +91,7 @@ func (m *Model) run(ctx context.Context, kind passKind) error {
 		return m.graph.program.Train(ctx, replay.Pass{Gradients: m.gradients, Backward: m.recorder.Backward, Ready: pass.Ready})
 	})
 	m.copyScalarsOut()
+	m.graph.program.Remember(m.gradients)
 	for _, p := range m.trained {
 		p.showThroughDeriv()
 	}

@@ -40,6 +40,7 @@ func compile(t testing.TB, net *models.Net) *harness {
 func (h *harness) train(t testing.TB) {
 	h.ready = h.ready[:0]
 	require.NoError(t, h.Train(context.Background(), h.pass))
+	h.Remember(h.pass.Gradients)
 }
 
 func bits(values []float64) []uint64 {
@@ -75,6 +76,19 @@ func TestSameBitsAsTheTapeMachine(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestAGradientThatLooksZeroedButIsNotIsStillAddedTo(t *testing.T) {
+	net := models.New(tensor.Float64, 1).MLP(4)
+	h := compile(t, net)
+	net.Feed(0)
+	h.train(t)
+	once := models.Floats(h.grads[0])
+	h.grads[0].Zero()
+	h.grads[0].SetF64(70, 5)
+	h.train(t)
+	once[70] += 5
+	assert.InDeltaSlice(t, once, models.Floats(h.grads[0]), 1e-14)
 }
 
 func TestGradientsAreReadyLastLayerFirst(t *testing.T) {

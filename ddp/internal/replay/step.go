@@ -27,6 +27,8 @@ type step struct {
 	kept    bool          // the user may hold on to the value, so each pass needs new memory for it
 	scratch *tensor.Dense // otherwise, the memory that fast uses in every pass
 
+	witnesses []int // see Program.Remember
+
 	operands []G.Value
 	value    G.Value
 }
@@ -96,21 +98,6 @@ func (s *step) explain(err *error) {
 	if *err != nil {
 		*err = fmt.Errorf("computing %s: %w", s.node.Name(), *err)
 	}
-}
-
-// addDirectly computes a gradient that nothing else reads in the memory where it belongs.
-// Only when that memory is zero does the sum round as a separate addition would.
-func (s *step) addDirectly(gradients [][]byte) bool {
-	if s.fast == nil || s.fast.addTo == nil || len(s.params) != 1 || len(s.consumers) > 0 || len(s.node.DerivOf()) != 1 {
-		return false
-	}
-	dst := gradients[s.params[0]]
-	a, b, ok := s.plainOperands()
-	if !ok || len(dst) != s.shape.TotalSize()*int(s.dtype.Size()) || !inspect.AllZero(dst) {
-		return false
-	}
-	s.fast.addTo(dst, a, b)
-	return true
 }
 
 func (s *step) compute(replacement Func) (err error) {
