@@ -76,5 +76,6 @@ func (s *supervisor) await(ctx context.Context, p *process, restarts int) exit {
 	} else {
 		e.How, e.Code = fmt.Sprint("exited with status ", status.ExitStatus()), status.ExitStatus()
 	}
+	announceAbsentee(ctx, s.client, restarts, e)
 	return e
 }

@@ -65,6 +65,26 @@ func (m *member) connect(ctx context.Context) (*pg.Group, error) {
 		return nil, err
 	}
 	m.store = client
+	if m.job.Launcher != jobenv.Lockstep {
+		return m.formGroup(ctx, client)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	absentee := make(chan error, 1)
+	go func() {
+		lost := supervise.AwaitAbsentee(ctx, client, m.job.Restarts)
+		if absentee <- lost; lost != nil {
+			cancel()
+		}
+	}()
+	group, err := m.formGroup(ctx, client)
+	cancel()
+	if lost := <-absentee; lost != nil && err != nil {
+		return nil, lost
+	}
+	return group, err
+}
+
+func (m *member) formGroup(ctx context.Context, client *store.Client) (*pg.Group, error) {
 	attempt, err := m.hearRankZero(ctx, client, rand.Text())
 	if err != nil {
 		return nil, err
@@ -88,7 +108,8 @@ func (m *member) connect(ctx context.Context) (*pg.Group, error) {
 	}
 	if err := m.seal(ctx, keys); err != nil {
 		group.Abort(err)
-		return nil, errors.Join(err, group.Close())
+		_ = group.Close() // the first error is the one that matters
+		return nil, err
 	}
 	sealed = true
 	return group, nil
@@ -112,6 +133,11 @@ func (m *member) connectBy(ctx context.Context, locator Locator) (*pg.Group, err
 
 // seal keeps the ranks from going on, perhaps to join again, while rank 0 still answers newcomers.
 func (m *member) seal(ctx context.Context, keys store.Store) error {
+	if m.job.Launcher == jobenv.Lockstep {
+		if err := supervise.MarkJoined(ctx, m.store, m.job.Restarts, m.job.Rank); err != nil {
+			return err
+		}
+	}
 	if m.job.Rank != 0 {
 		return keys.Wait(ctx, "sealed")
 	}

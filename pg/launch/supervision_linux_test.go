@@ -68,6 +68,8 @@ func (p programs) testFirstRealFailure(t *testing.T) {
 			}
 		})
 	}
+	output := start(t, p.lockstep, "run", "-n", "2", "sh", "-c", `[ $RANK = 1 ] || exec "$0"`, p.worker).ends(1)
+	require.Contains(t, output, "peer lost: rank 1 exited with status 0 before it had joined")
 	require.Contains(t, start(t, p.lockstep, "run", "-n", "3", p.worker, "-fault", "exit").ends(7), "lockstep: rank 1 exited with status 7")
 }
 
@@ -114,6 +116,15 @@ func (p programs) testSignals(t *testing.T) {
 		j := hold(t, "deaf", "-grace", "50ms")
 		j.signal(syscall.SIGTERM)
 		require.Contains(t, j.ends(1), "was ended by signal 9")
+	})
+	parallel(t, "a second interrupt", func(t *testing.T) {
+		j := start(t, "env", "--default-signal", p.lockstep, "run", "-n", "1", "-grace", "1h",
+			"sh", "-c", "trap 'echo unmoved' INT; echo pid=$$; while :; do sleep 1; done")
+		j.await("pid=", 1)
+		j.signal(syscall.SIGINT)
+		j.await("unmoved", 1)
+		j.signal(syscall.SIGINT)
+		j.ends(128 + 9)
 	})
 	parallel(t, "suspend and resume", func(t *testing.T) {
 		j := hold(t, "save")
