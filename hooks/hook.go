@@ -61,6 +61,7 @@ func (b *Bucket) sparse() bool { return len(b.Params) == 1 && b.Params[0].Sparse
 
 // State is what a hook keeps for one model on one rank. Its arrays go into checkpoints,
 // and are put back as they were when a step is skipped. It may be used only while the hook runs.
+// The zero value is empty and usable, for testing a hook by itself.
 type State hookstate.Store
 
 func (s *State) store() *hookstate.Store { return (*hookstate.Store)(s) }

@@ -36,13 +36,15 @@ func (c *combination[T]) into(dst []T) {
 
 func dot[T float](a, b []T) T {
 	var s0, s1, s2, s3 T
-	for ; len(a) >= 4 && len(b) >= 4; a, b = a[4:], b[4:] {
-		s0 += product(a[0], b[0])
-		s1 += product(a[1], b[1])
-		s2 += product(a[2], b[2])
-		s3 += product(a[3], b[3])
+	b = b[:len(a)]
+	i := 0
+	for ; i < len(a)-7; i += 8 {
+		s0 += product(a[i], b[i]) + product(a[i+4], b[i+4])
+		s1 += product(a[i+1], b[i+1]) + product(a[i+5], b[i+5])
+		s2 += product(a[i+2], b[i+2]) + product(a[i+6], b[i+6])
+		s3 += product(a[i+3], b[i+3]) + product(a[i+7], b[i+7])
 	}
-	for i := range a {
+	for ; i < len(a); i++ {
 		s0 += product(a[i], b[i])
 	}
 	return (s0 + s1) + (s2 + s3)

@@ -57,9 +57,9 @@ func TestMemoryIsFlatOverManySteps(t *testing.T) {
 
 // BenchmarkStep varies the tensors' size and their number tenfold, on two goroutine ranks.
 func BenchmarkStep(b *testing.B) {
-	for _, shape := range [][2]int{{1, 1}, {100, 25_000}, {100, 250_000}, {1000, 16}, {10_000, 16}, {100_000, 16}} {
+	for _, shape := range [][2]int{{1, 1}, {100, 25_000}, {100, 125_000}, {100, 250_000}, {100, 1_250_000}, {1000, 16}, {10_000, 16}, {100_000, 16}} {
 		b.Run(fmt.Sprintf("tensors=%d/elements=%d", shape[0], shape[1]), func(b *testing.B) {
-			rt.Run(b, 2, rt.Params(shape[0], pg.Float32, shape[1]), reducer.Config{}, func(r *rt.Replica) {
+			rt.Run(b, 2, rt.Params(shape[0], pg.Float32, shape[1]), reducer.Config{DriftCheckEvery: -1}, func(r *rt.Replica) {
 				for step := range b.N + 3 {
 					if step == 3 && r.Rank == 0 {
 						b.ResetTimer()
