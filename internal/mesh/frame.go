@@ -13,7 +13,7 @@ import (
 // The limits of the protocol.
 const (
 	headerBytes = 24
-	// maxPayload is the most that any frame carries, and so the longest that an abort queues behind a message.
+	// maxPayload is the most that any frame carries. Heartbeats and aborts go ahead of the rest of a long message.
 	maxPayload = 256 << 10
 	// maxEager is the largest message that is sent before its receive is known to exist.
 	maxEager = 64 << 10
