@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -100,14 +101,16 @@ func TestGatherOfDifferentCountsShowsBothCalls(t *testing.T) {
 }
 
 func TestSixtyFourRanksCompleteEveryCollective(t *testing.T) {
-	require.NoError(t, run(t, 64, tcp.Connector{}, func(ctx context.Context, g *pg.Group) error {
+	c := pg.Config{Size: 64, Backend: tcp.Connector{}, Timeout: 5 * time.Minute}
+	errs := pgtest.Errors(t.Context(), c, func(ctx context.Context, g *pg.Group) error {
 		for _, count := range []int{1, 1100} { // parts that are relayed, and parts that go straight
 			if err := everyCollective(ctx, g, count); err != nil {
 				return fmt.Errorf("parts of %d: %w", count, err)
 			}
 		}
 		return nil
-	}))
+	})
+	require.NoError(t, errors.Join(errs...))
 }
 
 func everyCollective(ctx context.Context, g *pg.Group, count int) error {
