@@ -10,6 +10,7 @@ import (
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/launch"
 	"github.com/lockstep-go/lockstep/pg/mpi"
+	"github.com/lockstep-go/lockstep/pg/nccl"
 	"github.com/lockstep-go/lockstep/pg/ucc"
 )
 
@@ -22,6 +23,7 @@ func work(ctx context.Context, args []string) error {
 	workers := map[string]func(context.Context, *pg.Group, []string) error{
 		"allreduce": allReduceWorker, "reducer": reducerWorker, "sweep": sweepWorker, "memory": memoryWorker,
 		"training": trainingWorker, "deep": deepWorker,
+		"gpu-describe": gpuDescribeWorker, "gpu-check": gpuCheckWorker, "gpu-time": gpuTimeWorker,
 	}
 	if len(args) < 4 || workers[args[3]] == nil {
 		return fmt.Errorf("%q does not name a worker", args)
@@ -30,7 +32,7 @@ func work(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	c := launch.Config{Procs: ranks, Backend: args[2], Connectors: []pg.Connector{mpi.Connector{}, ucc.Connector{}}}
+	c := launch.Config{Procs: ranks, Backend: args[2], Connectors: []pg.Connector{mpi.Connector{}, ucc.Connector{}, nccl.Connector{}}}
 	return launch.Run(ctx, c, func(ctx context.Context, g *pg.Group) error { return workers[args[3]](ctx, g, args[4:]) })
 }
 

@@ -10,11 +10,14 @@ import (
 	"slices"
 	"strings"
 
+	"go.uber.org/zap"
+
 	"github.com/lockstep-go/lockstep/ddp/blas"
 	"github.com/lockstep-go/lockstep/hooks"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/launch"
 	"github.com/lockstep-go/lockstep/pg/mpi"
+	"github.com/lockstep-go/lockstep/pg/nccl"
 	"github.com/lockstep-go/lockstep/pg/ucc"
 )
 
@@ -33,8 +36,8 @@ func Parse(epochs int) Options {
 		"allreduce": hooks.AllReduce(), "fp16": hooks.FP16(), "bf16": hooks.BF16(),
 		"powersgd": hooks.PowerSGD(hooks.PowerSGDConfig{Warmup: warmup}), "localsgd": hooks.LocalSGD(hooks.LocalSGDConfig{Warmup: warmup}),
 	}
-	hookNames, blasNames := slices.Sorted(maps.Keys(byName)), []string{"native", "go"}
-	o := Options{Launch: launch.Config{Connectors: []pg.Connector{mpi.Connector{}, ucc.Connector{}}}}
+	hookNames, blasNames := slices.Sorted(maps.Keys(byName)), []string{"native", "go", "cuda", "cuda-always"}
+	o := Options{Launch: launch.Config{Connectors: []pg.Connector{mpi.Connector{}, ucc.Connector{}, nccl.Connector{}}}}
 	// These models are too small to keep more than a few ranks busy.
 	flag.IntVar(&o.Launch.Procs, "procs", min(max(runtime.GOMAXPROCS(0), 2), 4), "ranks to start, when no launcher did")
 	flag.StringVar(&o.Launch.Backend, "backend", "", "auto, shm, tcp, mpi, ucc or nccl (default $LOCKSTEP_BACKEND, or auto)")
@@ -61,7 +64,17 @@ func Parse(epochs int) Options {
 // Start chooses this rank's BLAS, and has rank 0 say what the job runs on.
 func (o Options) Start(group *pg.Group) error {
 	products := "pure Go"
-	if o.blas == "native" {
+	switch o.blas {
+	case "cuda", "cuda-always":
+		c := blas.CUDAConfig{LocalRank: group.LocalRank(), Logger: zap.NewExample()}
+		if o.blas == "cuda-always" {
+			c.MinSize = 1
+		}
+		var err error
+		if products, err = blas.UseCUDA(c); err != nil {
+			return err
+		}
+	case "native":
 		if name, err := blas.UseNative(); err == nil {
 			products = name
 		} else {

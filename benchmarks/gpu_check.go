@@ -1,0 +1,163 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"gonum.org/v1/gonum/blas"
+	"gonum.org/v1/gonum/blas/gonum"
+	G "gorgonia.org/gorgonia"
+
+	lockstepblas "github.com/lockstep-go/lockstep/ddp/blas"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/nccl"
+	"github.com/lockstep-go/lockstep/pg/pgtest"
+)
+
+// onGPU is a rank of an NCCL group.
+type onGPU struct {
+	*pg.Group
+	gpu *nccl.GPU
+}
+
+// gpuCheckWorker runs the conformance suite, which may skip nothing, and whatever else only a real GPU can confirm.
+func gpuCheckWorker(ctx context.Context, g *pg.Group, _ []string) error {
+	gpu, err := nccl.GPUOf(g)
+	if err != nil {
+		return err
+	}
+	r := onGPU{g, gpu}
+	for _, check := range []struct {
+		name string
+		run  func(context.Context) error
+	}{
+		{"suite on host buffers", func(ctx context.Context) error { return pgtest.CheckGroup(ctx, g, pgtest.Options{}) }},
+		{"suite on device buffers", func(ctx context.Context) error {
+			return pgtest.CheckGroup(ctx, g, pgtest.Options{Upload: r.upload, Download: r.download})
+		}},
+		{"registered memory and estimates", r.checkRegistered}, {"abort under load", r.checkAbort}, {"cuBLAS", r.checkProducts},
+	} {
+		start := time.Now()
+		if err := check.run(ctx); err != nil {
+			return fmt.Errorf("%s: %w", check.name, err)
+		}
+		if err := g.Barrier(ctx); err != nil {
+			return err
+		}
+		if g.Rank() == 0 {
+			fmt.Printf("ok: %s (%.1f s)\n", check.name, time.Since(start).Seconds())
+		}
+	}
+	return nil
+}
+
+func (r onGPU) upload(_ *pg.Group, host pg.Buffer) (pg.Buffer, error) {
+	device, err := r.gpu.Alloc(host.DType(), host.Len())
+	if err != nil {
+		return device, err
+	}
+	return device, r.gpu.Copy(device, host)
+}
+
+func (r onGPU) download(_ *pg.Group, device pg.Buffer) (pg.Buffer, error) {
+	host, err := pg.NewBuffer(device.DType(), device.Len())
+	if err != nil {
+		return host, err
+	}
+	return host, r.gpu.Copy(host, device)
+}
+
+// loadCount is enough float32s to fill every staging slot twice.
+const loadCount = 6 << 20
+
+func (r onGPU) checkRegistered(ctx context.Context) (err error) {
+	device, err := r.gpu.AllocRegistered(ctx, pg.Float32, loadCount)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, device.Free()) }()
+	values := slices.Repeat([]float32{1}, loadCount)
+	if err := r.gpu.Copy(device, pg.Of(values)); err != nil {
+		return err
+	}
+	estimate, err := r.gpu.Estimate(ctx, pg.AllReduceOp(device, pg.Sum))
+	if err != nil || r.Size() > 1 && estimate <= 0 {
+		return errors.Join(fmt.Errorf("the estimate is %v", estimate), err)
+	}
+	if err := errors.Join(r.AllReduce(ctx, device, pg.Sum), r.gpu.Copy(pg.Of(values), device)); err != nil {
+		return err
+	}
+	return allEqual(values, float32(r.Size()))
+}
+
+func allEqual(values []float32, want float32) error {
+	if i := slices.IndexFunc(values, func(x float32) bool { return x != want }); i >= 0 {
+		return fmt.Errorf("element %d is %v, not %v", i, values[i], want)
+	}
+	return nil
+}
+
+// checkAbort aborts a subgroup that is busy. Each call must be right or fail, and the parent must live on.
+func (r onGPU) checkAbort(ctx context.Context) error {
+	busy, err := r.Split(ctx, "busy", 0, 0)
+	if err != nil {
+		return err
+	}
+	values, wanted := make([]float32, loadCount), errors.New("as the check intends")
+	for call := 0; err == nil; call++ {
+		for i := range values {
+			values[i] = 1
+		}
+		work := busy.Start(ctx, pg.AllReduceOp(pg.Of(values), pg.Sum))
+		if call == 2 && r.Rank() == r.Size()-1 {
+			time.Sleep(time.Millisecond) // to land inside the call
+			busy.Abort(wanted)
+		}
+		if err = work.Wait(); err == nil {
+			err = allEqual(values, float32(r.Size()))
+		}
+	}
+	if failure, ok := errors.AsType[*pg.Error](err); ok && errors.Is(err, pg.ErrAborted) && slices.Equal(failure.Ranks, []int{r.Size() - 1}) {
+		err = nil
+	}
+	return errors.Join(err, busy.Close(), r.AllReduce(ctx, pg.Of(values), pg.Sum))
+}
+
+// useCUDA makes the process fail where the library would go back to the CPU with a warning.
+func useCUDA(g *pg.Group, minSize int) (string, error) {
+	log := zap.NewExample(zap.Hooks(func(entry zapcore.Entry) error {
+		g.Abort(errors.New(entry.Message))
+		return nil
+	}))
+	return lockstepblas.UseCUDA(lockstepblas.CUDAConfig{LocalRank: g.LocalRank(), MinSize: minSize, Logger: log})
+}
+
+func (r onGPU) checkProducts(context.Context) error {
+	if _, err := useCUDA(r.Group, 1); err != nil {
+		return err
+	}
+	return errors.Join(sameProducts(G.WhichBLAS().Sgemm, gonum.Implementation{}.Sgemm), sameProducts(G.WhichBLAS().Dgemm, gonum.Implementation{}.Dgemm))
+}
+
+// sameProducts uses integers that are exact in float32 but not in TF32, so that reduced precision shows too.
+func sameProducts[T float32 | float64](got, want func(tA, tB blas.Transpose, m, n, k int, alpha T, a []T, lda int, b []T, ldb int, beta T, c []T, ldc int)) error {
+	const m, n, k, stride = 131, 77, 95, 140
+	a, b := make([]T, stride*stride), make([]T, stride*stride)
+	for i := range a {
+		a[i], b[i] = T(i*7%8191), T(i%5-2)
+	}
+	for _, t := range [][2]blas.Transpose{{blas.NoTrans, blas.NoTrans}, {blas.Trans, blas.NoTrans}, {blas.NoTrans, blas.Trans}, {blas.Trans, blas.Trans}} {
+		c, expected := slices.Clone(b), slices.Clone(b)
+		got(t[0], t[1], m, n, k, 2, a, stride, b, stride, 3, c, stride)
+		want(t[0], t[1], m, n, k, 2, a, stride, b, stride, 3, expected, stride)
+		if !slices.Equal(c, expected) {
+			return fmt.Errorf("a product of %T with transposes %c differs from gonum's", a, t)
+		}
+	}
+	return nil
+}
