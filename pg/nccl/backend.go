@@ -52,7 +52,7 @@ func newBackend(ctx context.Context, c pg.Config, options Connector) (*backend, 
 	b := &backend{rank: c.Rank, size: c.Size, options: options, control: plane.(control)}
 	b.life, b.end = context.WithCancelCause(context.Background())
 	// Only Close sends this message, so the receive ends sooner only if the group fails.
-	failure := b.control.Post([]pg.Op{pg.RecvOp(pg.Of([]uint8{0}), b.rank, closingTag)})
+	failure := b.control.Post([]pg.Op{pg.RecvOp(token(), b.rank, closingTag)})
 	b.watcher.Go(func() {
 		if err := failure(b.life); err != nil {
 			b.end(b.classify(context.Background(), err))
@@ -145,8 +145,27 @@ func (b *backend) Do(ctx context.Context, call *pg.Call) error {
 		return err
 	}
 	b.launched.Store(true)
-	return b.run(ctx, b.main, func() error { return b.main.collectives(ops, agreed) })
+	if err := b.run(ctx, b.main, func() error { return b.main.collectives(ops, agreed) }); err != nil {
+		return err
+	}
+	return b.confirm(ctx)
 }
+
+// confirm returns when the call has succeeded on all ranks. A kernel that is aborted skips its copies but still
+// signals its peers, whose own kernels then finish with rubbish and no error. This is a barrier made of messages,
+// because the control plane takes one collective for each signature.
+func (b *backend) confirm(ctx context.Context) error {
+	for distance := 1; distance < b.size; distance *= 2 {
+		ahead, behind := (b.rank+distance)%b.size, (b.rank-distance+b.size)%b.size
+		if err := b.control.Post([]pg.Op{pg.SendOp(token(), ahead, confirmTag), pg.RecvOp(token(), behind, confirmTag)})(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// token is the body of a message that says everything by arriving.
+func token() pg.Buffer { return pg.Of([]uint8{}) }
 
 // terms are what the ranks must know of each other's call, beyond its signature.
 type terms struct {
@@ -239,7 +258,6 @@ func (b *backend) Alive() []int { return b.control.Alive() }
 
 func (b *backend) Abort(err *pg.Error) {
 	b.ending.Do(func() {
-		// The others hear first: see communicator.abort.
 		b.control.Abort(err)
 		b.end(err)
 	})
@@ -249,6 +267,7 @@ func (b *backend) Abort(err *pg.Error) {
 func (b *backend) fail(ctx context.Context, err error) error {
 	if failed, ok := errors.AsType[*libraryError](err); ok && failed.code == remoteError {
 		// The control plane is about to say which rank it was.
+		const notice = 250 * time.Millisecond
 		select {
 		case <-b.life.Done():
 		case <-time.After(notice):
@@ -281,7 +300,7 @@ func (b *backend) Close() error {
 	defer cancel()
 	b.ending.Do(func() {
 		// A failure that this message meets has reached the watcher too.
-		_ = b.control.Post([]pg.Op{pg.SendOp(pg.Of([]uint8{0}), b.rank, closingTag)})(b.life)
+		_ = b.control.Post([]pg.Op{pg.SendOp(token(), b.rank, closingTag)})(b.life)
 		b.watcher.Wait()
 		b.end(&pg.Error{Class: pg.ErrAborted, Reason: errClosed.Error(), Cause: errClosed})
 	})

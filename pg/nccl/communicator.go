@@ -12,12 +12,8 @@ import (
 	"github.com/lockstep-go/lockstep/internal/cuda"
 )
 
-const (
-	// notice is the time that news of a failure gets to reach the other ranks.
-	notice = 250 * time.Millisecond
-	// releaseTime bounds the wait for NCCL to free a communicator, which can take until the other ranks free theirs.
-	releaseTime = 1500 * time.Millisecond
-)
+// releaseTime bounds the wait for NCCL to free a communicator, which can take until the other ranks free theirs.
+const releaseTime = 1500 * time.Millisecond
 
 // A communicator is one of NCCL's, with its streams and the thread that makes every call on it. NCCL keeps group
 // calls in thread-local state, and frees a communicator when it is aborted, so no other thread may touch it.
@@ -174,8 +170,7 @@ func (c *communicator) settle(doing string) error {
 	return c.poll(doing, func() (bool, error) { return true, nil })
 }
 
-// poll waits until done. It looks for failures after done, since a kernel that is aborted, here or on
-// another rank, also finishes, and leaves rubbish.
+// poll waits until done. It looks for failures after done, since a kernel that has failed also finishes.
 func (c *communicator) poll(doing string, done func() (bool, error)) error {
 	for start := time.Now(); ; pause(time.Since(start)) {
 		finished, err := done()
@@ -200,7 +195,7 @@ func (c *communicator) release() error {
 	var err error
 	if c.handle != 0 {
 		if !errors.Is(context.Cause(c.life), errClosed) || c.finalize() != nil {
-			err = c.abort()
+			err = c.lib.check("aborting a communicator", c.lib.CommAbort(c.handle))
 		} else {
 			err = c.lib.check("destroying a communicator", c.lib.CommDestroy(c.handle))
 		}
@@ -227,27 +222,4 @@ func (c *communicator) finalize() error {
 			return err
 		}
 	}
-}
-
-// abort stops the kernels. One that is aborted skips its copies but still signals its peers, whose own kernels
-// then finish with rubbish and no error. So a running kernel is left alone until they have had time to hear.
-func (c *communicator) abort() error {
-	for start := time.Now(); c.busy() && time.Since(start) < notice; {
-		nap(time.Millisecond)
-	}
-	return c.lib.check("aborting a communicator", c.lib.CommAbort(c.handle))
-}
-
-func (c *communicator) busy() bool {
-	if ready, err := c.state(""); !ready && err == nil {
-		return true
-	}
-	busy := false
-	for _, stream := range []*cuda.Stream{c.kernels, c.staging.up, c.staging.down} {
-		if stream != nil {
-			done, err := stream.Done()
-			busy = busy || !done && err == nil
-		}
-	}
-	return busy
 }

@@ -53,11 +53,11 @@ func TestAFailureOnOneRankReachesAll(t *testing.T) {
 		t.Run(test.point, func(t *testing.T) {
 			cudatest.Use(t).Fail(test.point, 1, test.result)
 			for rank, err := range errorsOf(t, 3, nccl.Connector{}, func(ctx context.Context, g *pg.Group) error {
-				if err := g.Do(ctx, pg.AllReduceOp(pg.Of([]float32{1}), pg.Sum).PreMul(2)); err != nil {
+				if test.point == "ncclCommSplit" {
+					_, err := g.Split(ctx, "all", 0, 0)
 					return err
 				}
-				_, err := g.Split(ctx, "all", 0, 0)
-				return err
+				return g.Do(ctx, pg.AllReduceOp(pg.Of([]float32{1}), pg.Sum).PreMul(2))
 			}) {
 				failure, ok := errors.AsType[*pg.Error](err)
 				if assert.True(t, ok, "rank %d: %v", rank, err) {
@@ -72,7 +72,7 @@ func TestAFailureOnOneRankReachesAll(t *testing.T) {
 func TestARemoteErrorIsALostPeer(t *testing.T) {
 	cudatest.Use(t).Fail("kernel", 0, remoteError)
 	err := errorsOf(t, 2, nccl.Connector{}, func(ctx context.Context, g *pg.Group) error {
-		return errors.Join(g.AllReduce(ctx, pg.Of([]int32{1}), pg.Sum), g.Barrier(ctx))
+		return g.AllReduce(ctx, pg.Of([]int32{1}), pg.Sum)
 	})[0]
 	assert.ErrorIs(t, err, pg.ErrPeerLost)
 }
@@ -151,7 +151,9 @@ func TestAnAbortedKernelIsNeverTakenForAResult(t *testing.T) {
 		}
 		err = work.Wait()
 		assert.NoError(t, g.Close())
-		assert.Equal(t, make([]byte, 400), gradient.Bytes())
+		if g.Rank() == 1 {
+			assert.Equal(t, make([]byte, 400), gradient.Bytes(), "the aborted kernel's output was copied back")
+		}
 		return err
 	}) {
 		assert.ErrorIs(t, err, pg.ErrAborted, "rank %d", rank)
@@ -221,5 +223,18 @@ func TestAMessageThatHangs(t *testing.T) {
 		return work.Wait()
 	}) {
 		assert.ErrorContains(t, err, "rank 1 gave up")
+	}
+}
+
+func TestAReceiveFailsIfItsSendDid(t *testing.T) {
+	cudatest.Use(t).Fail("kernel", 0, systemError) // the data still arrives
+	for _, err := range errorsOf(t, 2, nccl.Connector{}, func(ctx context.Context, g *pg.Group) error {
+		if g.Rank() == 0 {
+			return g.Send(ctx, pg.Of([]int32{1}), 1, 0)
+		}
+		_, err := g.Recv(ctx, pg.Of([]int32{0}), 0, 0)
+		return err
+	}) {
+		assert.ErrorContains(t, err, "rank 0 gave up: communicating: NCCL error 2")
 	}
 }

@@ -15,9 +15,11 @@ import (
 	"github.com/lockstep-go/lockstep/pg"
 )
 
-// The control plane's tags: a user's carry offers, and those above carry the replies.
+// The control plane's tags. A user's tags carry offers. Each offer names a pair of those above:
+// the first for the reply, and the second for the sender's word that its kernel succeeded.
 const (
 	firstOwnTag = 1 << 30
+	confirmTag  = math.MaxInt32 - 1
 	closingTag  = math.MaxInt32
 )
 
@@ -75,7 +77,7 @@ func (b *backend) Post(ops []pg.Op) pg.Pending {
 
 func (b *backend) postSend(op pg.Op) pg.Pending {
 	announced := &offer{dtype: int64(op.In.DType()), count: int64(op.In.Len())}
-	announced.replyTag = firstOwnTag + b.offers.Add(1)%(closingTag-firstOwnTag)
+	announced.replyTag = firstOwnTag + b.offers.Add(2)%(confirmTag-firstOwnTag)
 	if !op.In.OnDevice() {
 		announced.onHost = 1
 	}
@@ -98,9 +100,13 @@ func (b *backend) postSend(op pg.Op) pg.Pending {
 		if err != nil {
 			return err
 		}
-		return b.run(ctx, c, func() error {
+		err = b.run(ctx, c, func() error {
 			return c.transfer(answer, newExchange(spanOf(op.In).only(1, 2), make([]span, 2)))
 		})
+		if err != nil {
+			return err
+		}
+		return b.control.Post([]pg.Op{pg.SendOp(token(), op.Peer, int(announced.replyTag)+1)})(ctx)
 	}
 }
 
@@ -139,7 +145,7 @@ func (b *backend) receive(ctx context.Context, out pg.Buffer, from int, announce
 	if err != nil {
 		return err
 	}
-	return b.run(ctx, c, func() error {
+	err = b.run(ctx, c, func() error {
 		if c.handle == 0 {
 			if err := c.lib.check("making a communicator's id", c.lib.GetUniqueID(&answer.id)); err != nil {
 				return err
@@ -150,6 +156,10 @@ func (b *backend) receive(ctx context.Context, out pg.Buffer, from int, announce
 		}
 		return c.transfer(answer, newExchange(make([]span, 2), spanOf(out).only(0, 2)))
 	})
+	if err != nil {
+		return err
+	}
+	return b.control.Post([]pg.Op{pg.RecvOp(token(), from, int(announced.replyTag)+1)})(ctx) // see confirm
 }
 
 func (c *communicator) transfer(agreed *reply, t task) error {

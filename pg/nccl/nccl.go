@@ -7,7 +7,8 @@
 // A call has finished on the GPU when it returns. It does not wait for streams of your own: synchronise them first.
 //
 // NCCL cannot tell that ranks made different calls, or which of them died, and has no tags. A CPU backend runs
-// beside it for those, and no kernel starts until every rank that it needs has arrived.
+// beside it for those: no kernel starts until every rank that it needs has arrived, and no call succeeds until
+// all their kernels have.
 package nccl
 
 import (
