@@ -63,7 +63,8 @@ job() {
 
 # printed PATTERN writes the matching lines that jobs have printed since the last call, and fails if there are none.
 printed() {
-  mv "$work/output" "$work/previous"
+  sed -E 's/^\[rank [0-9]+\] //' "$work/output" >"$work/previous"
+  rm "$work/output"
   grep -E "$1" "$work/previous" || fail "no line like '$1' was printed"
 }
 
