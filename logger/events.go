@@ -94,9 +94,6 @@ func (r *Recorder) Finish(bucket int, sent int64) {
 	}
 	r.bytesSent.Add(sent)
 	r.bucketsReduced.Add(1)
-	if bucket == 0 {
-		r.rounds.Add(1)
-	}
 	r.timedBucket(bucket, func(b *profile.Bucket, now time.Duration) { b.Sent, b.Finish = sent, now })
 }
 
@@ -200,11 +197,13 @@ func (r *Recorder) Work() time.Duration {
 	return time.Duration(r.work.Load())
 }
 
-// Compare takes every rank's Work for one step, to learn whom the others wait for. It keeps no part of work.
+// Compare takes every rank's Work, to learn whom the others wait for. Call it once in each step that synchronizes,
+// also while joining. It keeps no part of work.
 func (r *Recorder) Compare(work []time.Duration) {
 	if r == nil || len(work) != r.group.Size() {
 		return
 	}
+	r.rounds.Add(1)
 	if late, ok := profile.Late(work); ok {
 		r.mu.Lock()
 		defer r.mu.Unlock()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 
@@ -15,7 +16,8 @@ import (
 func (r *Recorder) header() *profile.Header {
 	h := &profile.Header{
 		Origin: originOf(r.group), Model: r.model.Name, BLAS: r.model.BLAS,
-		Hook: r.layout.Hook, BucketBytes: r.layout.BucketBytes, CPUs: machine.CPUs(), Quota: machine.Quota(),
+		Hook: r.layout.Hook, BucketBytes: r.layout.BucketBytes,
+		CPUs: machine.CPUs(), Quota: int(math.Ceil(machine.Quota())),
 	}
 	for _, p := range r.layout.Params {
 		h.Params = append(h.Params, profile.Param{Name: p.Name, Bytes: p.Bytes})

@@ -53,6 +53,7 @@ func newRig(t *testing.T, c logger.Config) *rig {
 // step plays a pass of 3 ms backward and 6 ms of waiting for the buckets.
 func (r *rig) step(forward time.Duration, unused ...int) {
 	r.Begin(true)
+	r.Compare([]time.Duration{r.Work(), 0})
 	r.Advance(forward)
 	r.Backward()
 	r.Advance(ms)

@@ -150,22 +150,30 @@ type window[T any] struct {
 	count  int64
 }
 
-func (w *window[T]) add(value T) {
-	if len(w.values) < windowLength {
-		w.values = append(w.values, value)
+// add returns the value that had to make room, if any.
+func (w *window[T]) add(value T) (oldest T, full bool) {
+	if full = len(w.values) == windowLength; full {
+		oldest, w.values[w.count%windowLength] = w.values[w.count%windowLength], value
 	} else {
-		w.values[w.count%windowLength] = value
+		w.values = append(w.values, value)
 	}
 	w.count++
+	return oldest, full
 }
 
 type series struct {
 	recent    window[time.Duration]
+	sorted    []time.Duration // the same values; sorting for each line of the log would double its cost
 	last, sum time.Duration
 }
 
 func (s *series) add(d time.Duration) {
-	s.recent.add(d)
+	if oldest, full := s.recent.add(d); full {
+		i, _ := slices.BinarySearch(s.sorted, oldest)
+		s.sorted = slices.Delete(s.sorted, i, i+1)
+	}
+	i, _ := slices.BinarySearch(s.sorted, d)
+	s.sorted = slices.Insert(s.sorted, i, d)
 	s.last, s.sum = d, s.sum+d
 }
 
@@ -173,8 +181,6 @@ func (s *series) timer() Timer {
 	if s.recent.count == 0 {
 		return Timer{}
 	}
-	sorted := slices.Clone(s.recent.values)
-	slices.Sort(sorted)
-	at := func(percent int) time.Duration { return sorted[(percent*len(sorted)-1)/100] }
+	at := func(percent int) time.Duration { return s.sorted[(percent*len(s.sorted)-1)/100] }
 	return Timer{Last: s.last, Total: s.sum, Mean: s.sum / time.Duration(s.recent.count), P50: at(50), P90: at(90), P99: at(99)}
 }

@@ -20,6 +20,8 @@ type command struct {
 func commands() []command {
 	return []command{
 		{"run", "start and supervise the ranks of a job on this node", runCommand},
+		{"doctor", "show what this machine offers and, under a launcher, how the ranks reach each other", doctorCommand},
+		{"report", "merge the files of a traced job into a summary and a page", reportCommand},
 	}
 }
 

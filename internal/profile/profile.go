@@ -38,9 +38,9 @@ type Header struct {
 	BLAS        string  `json:"blas"`
 	BucketBytes int     `json:"bucket_cap_bytes"`
 	Params      []Param `json:"params"`
-	// CPUs lists those that the rank may run on, and Quota is how many its control group pays for, or 0 for all.
-	CPUs  []int   `json:"cpus"`
-	Quota float64 `json:"cpu_quota,omitempty"`
+	// CPUs lists those that the rank may run on, and Quota is how many of them it may keep busy, or 0 for all.
+	CPUs  []int `json:"cpus"`
+	Quota int   `json:"cpu_quota,omitempty"`
 }
 
 // A Param is one of the model's parameters.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/internal/profile"
 	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/internal/words"
 )
 
 // A Cause is a kind of finding.
@@ -68,11 +69,11 @@ func (j *Job) share(d time.Duration) float64 { return ratio(d, j.Step) }
 
 // ofStep words a duration along with its share of the step.
 func (j *Job) ofStep(d time.Duration) string {
-	return fmt.Sprintf("%s (%s of a step)", duration(d), percent(j.share(d)))
+	return fmt.Sprintf("%s (%s of a step)", words.Duration(d), words.Percent(j.share(d)))
 }
 
 // crowded returns a host that runs more ranks than it has CPUs for.
-func (j *Job) crowded() (host string, procs int, cpus float64, found bool) {
+func (j *Job) crowded() (host string, procs, cpus int, found bool) {
 	byHost := map[string][]*recording{}
 	for _, rec := range j.recordings {
 		byHost[rec.Host] = append(byHost[rec.Host], rec)
@@ -81,11 +82,11 @@ func (j *Job) crowded() (host string, procs int, cpus float64, found bool) {
 		recs := byHost[host]
 		all := slices.Concat(measureAll(recs, func(rec *recording) []int { return rec.CPUs })...)
 		slices.Sort(all)
-		cpus := float64(len(slices.Compact(all)))
+		cpus := len(slices.Compact(all))
 		if quota := recs[0].Quota; quota > 0 {
 			cpus = min(cpus, quota)
 		}
-		if cpus > 0 && len(recs) > 1 && float64(len(recs)) > cpus {
+		if cpus > 0 && len(recs) > cpus {
 			return host, len(recs), cpus, true
 		}
 	}
@@ -99,9 +100,9 @@ func (j *Job) crowding() *Advice {
 	}
 	return &Advice{
 		Cause: TooManyRanks, Cost: j.Step,
-		Finding: fmt.Sprintf("Host %q runs %d ranks on %.4g CPUs, so they take turns, and time that looks like communication "+
-			"may be spent waiting for a CPU.", host, procs, cpus),
-		Remedy: fmt.Sprintf("Run fewer ranks there, at most %d, with a larger batch on each.", max(1, int(cpus))),
+		Finding: fmt.Sprintf("Host %q runs %d ranks on %s, so they take turns, and time that looks like communication "+
+			"may be spent waiting for a CPU.", host, procs, words.Count(cpus, "CPU")),
+		Remedy: fmt.Sprintf("Run fewer ranks there, at most %d, with a larger batch on each.", cpus),
 	}
 }
 
@@ -130,8 +131,12 @@ func (j *Job) lateness() *Advice {
 		where = "between steps"
 		a.Remedy = "Look at what only it does there, such as logging, evaluation or reading from a slower disk, and load its batches ahead of time."
 	}
-	a.Finding = fmt.Sprintf("The others wait for %s. Rank %d, on host %q, is late in %s of the steps, by %s, and loses the time %s.",
-		ranks.Name(j.StragglerRanks()), slow.Rank, slow.Host, percent(slow.Late), j.ofStep(worst.By), where)
+	who := "It"
+	if len(j.Stragglers) > 1 {
+		who = fmt.Sprintf("The slowest, rank %d,", slow.Rank)
+	}
+	a.Finding = fmt.Sprintf("The others wait for %s. %s runs on host %q, is late in %s of the steps, by %s, and loses the time %s.",
+		ranks.Name(j.StragglerRanks()), who, slow.Host, words.Percent(slow.Late), j.ofStep(worst.By), where)
 	return a
 }
 
@@ -158,18 +163,18 @@ func (j *Job) communication() *Advice {
 	switch {
 	case len(j.Buckets) >= severalSmall && size < smallBucket && blocked < transfer:
 		a.Cause, a.Remedy = TinyBuckets, "Use larger buckets: raise BucketBytes to a few MiB."
-		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.", lead, len(j.Buckets), bytes(size))
+		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.", lead, len(j.Buckets), words.Bytes(size))
 	case blocked > j.Unhidden/2 && blocked > transfer:
 		a.Cause = BlockingCalls
-		a.Finding = fmt.Sprintf("%s, of which %s is in collectives that hold up the passes, such as SyncBatchNorm's.", lead, duration(blocked))
+		a.Finding = fmt.Sprintf("%s, of which %s is in collectives that hold up the passes, such as SyncBatchNorm's.", lead, words.Duration(blocked))
 		a.Remedy = "Synchronize fewer BatchNorm layers, or give each rank a larger batch."
 	case j.Sent() < smallBucket && transfer < worthCutting || j.Backend == "shm":
 		a.Cause, a.Remedy = ShortSteps, "Give each rank a larger batch, call Accumulate on most batches, or use fewer ranks."
-		a.Finding = fmt.Sprintf("%s, to send %s after only %s of computation.", lead, bytes(j.Sent()), duration(median(j.Ranks, Rank.Compute)))
+		a.Finding = fmt.Sprintf("%s, to send %s after only %s of computation.", lead, words.Bytes(j.Sent()), words.Duration(median(j.Ranks, Rank.Compute)))
 	default:
 		a.Cause, a.Remedy = SlowLink, j.linkRemedy()
-		a.Finding = fmt.Sprintf("%s. Sending %s over %s takes %s, which is %s; the backward pass takes %s.", lead, bytes(j.Sent()), j.Backend,
-			duration(transfer), rate(j.Sent(), transfer), duration(median(j.Ranks, func(r Rank) time.Duration { return r.Backward })))
+		a.Finding = fmt.Sprintf("%s. Sending %s over %s takes %s, which is %s; the backward pass takes %s.", lead, words.Bytes(j.Sent()), j.Backend,
+			words.Duration(transfer), words.Rate(j.Sent(), transfer), words.Duration(median(j.Ranks, func(r Rank) time.Duration { return r.Backward })))
 	}
 	return a
 }
@@ -214,11 +219,12 @@ func (j *Job) oversizedBucket() *Advice {
 	index := slices.IndexFunc(j.Buckets, func(b Bucket) bool { return b.Transfer == largest.Transfer })
 	return &Advice{
 		Cause: OversizedBucket, Cost: gain,
-		Finding: fmt.Sprintf("Bucket %d holds %s of the %s of gradients. It is full only when %s of the backward pass is over, "+
-			"and then takes %s, so communication shows for %s.",
-			index, bytes(largest.Bytes), bytes(j.Bytes()), percent(largest.Full), duration(largest.Transfer), j.ofStep(j.Unhidden)),
+		Finding: fmt.Sprintf("Bucket %d holds %s, %s of the gradients. It cannot start until the backward pass is %s done, "+
+			"and then takes %s. Communication shows for %s.",
+			index, words.Bytes(largest.Bytes), words.Percent(ratio(largest.Bytes, j.Bytes())), words.Percent(largest.Full),
+			words.Duration(largest.Transfer), j.ofStep(j.Unhidden)),
 		Remedy: fmt.Sprintf("Use smaller buckets: with BucketBytes at %s the same transfers would start sooner, "+
-			"and save up to %s a step if a CPU is free to run them.", bytes(limit), duration(gain)),
+			"and save up to %s a step if a CPU is free to run them.", words.Bytes(limit), words.Duration(gain)),
 	}
 }
 

@@ -226,6 +226,11 @@ func (j *Job) sumUpBuckets() {
 	}
 }
 
+// Accumulates reports whether any rank makes passes without communication.
+func (j *Job) Accumulates() bool {
+	return slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Accumulate > 0 })
+}
+
 // partial reports whether most of the steps lack a rank.
 func (j *Job) partial() bool { return median(j.rounds, round.ranks) < j.Size }
 

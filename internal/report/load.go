@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/lockstep-go/lockstep/internal/profile"
+	"github.com/lockstep-go/lockstep/internal/words"
 	"github.com/lockstep-go/lockstep/pg"
 )
 
@@ -61,7 +62,7 @@ func Load(dir string) (*Report, error) {
 	if len(recordings)+len(flights) == 0 {
 		r.note("Run the job with LOCKSTEP_TRACE set to this directory.")
 		return nil, fmt.Errorf("%s holds no usable *%s or *%s file. %s",
-			dir, profile.StepsSuffix, profile.FlightSuffix, plain(strings.Join(r.Notes, " ")))
+			dir, profile.StepsSuffix, profile.FlightSuffix, words.Plain(strings.Join(r.Notes, " ")))
 	}
 	for _, ranks := range r.latestRecordings(recordings) {
 		r.Jobs = append(r.Jobs, analyse(ranks))
@@ -120,7 +121,7 @@ func readSteps(d *json.Decoder) (*recording, error) {
 			return rec, nil
 		}
 		if err != nil || line.Step == nil || !line.Step.Sound(len(rec.Params)) {
-			return rec, fmt.Errorf("cut short or damaged after %s, which the report uses", count(len(rec.steps), "step"))
+			return rec, fmt.Errorf("cut short or damaged after %s, which the report uses", words.Count(len(rec.steps), "step"))
 		}
 		rec.steps = append(rec.steps, *line.Step)
 	}
@@ -136,7 +137,7 @@ func readFlight(d *json.Decoder) (*profile.Flight, error) {
 		return nil, err
 	}
 	if flight.Truncated = damage != nil; flight.Truncated {
-		return flight, fmt.Errorf("cut short or damaged after %s, which the report uses", count(len(flight.Calls), "call"))
+		return flight, fmt.Errorf("cut short or damaged after %s, which the report uses", words.Count(len(flight.Calls), "call"))
 	}
 	return flight, nil
 }
@@ -204,7 +205,7 @@ func (r *Report) latestRecordings(all []*recording) [][]*recording {
 		}
 	}
 	if older > 0 {
-		r.note("Left out %s from earlier runs of the same job.", count(older, "steps file"))
+		r.note("Left out %s from earlier runs of the same job.", words.Count(older, "steps file"))
 	}
 	return inRankOrder(jobs, order)
 }
@@ -229,7 +230,7 @@ func (r *Report) latestFlights(all []*profile.Flight, recordings []*recording) [
 		groups[key][flight.Rank] = flight
 	}
 	if older > 0 {
-		r.note("Left out %s from earlier runs.", count(older, "flight recorder dump"))
+		r.note("Left out %s from earlier runs.", words.Count(older, "flight recorder dump"))
 	}
 	return inRankOrder(groups, order)
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/internal/profile"
 	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/internal/words"
 )
 
 //go:embed page.html
@@ -29,9 +30,9 @@ const (
 // WriteHTML writes one page, which needs no other file and runs no script.
 func (r *Report) WriteHTML(w io.Writer) error {
 	t, err := template.New("page").Funcs(template.FuncMap{
-		"duration": duration, "bytes": bytes, "rate": rate, "percent": percent, "count": count, "describe": describe,
-		"ranks": ranks.Name, "share": (*Job).share, "timeline": timeline, "breakdown": breakdown, "run": run,
-		"dense": func(j *Job) bool { return len(j.Ranks) > roomyRanks },
+		"duration": words.Duration, "bytes": words.Bytes, "rate": words.Rate, "percent": words.Percent, "count": words.Count,
+		"describe": describe, "ranks": ranks.Name, "share": (*Job).share, "timeline": timeline, "breakdown": breakdown,
+		"run": run, "dense": func(j *Job) bool { return len(j.Ranks) > roomyRanks },
 	}).Parse(page)
 	if err != nil {
 		return err
@@ -78,7 +79,7 @@ func timeline(j *Job) chart {
 		}
 		rec := j.recordings[i]
 		place := func(class, name string, from, to time.Duration) bar {
-			b := bar{Class: class, Tip: name + ": " + duration(to-from), Left: percentage(length-s.End+from, length), Width: percentage(to-from, length)}
+			b := bar{Class: class, Tip: name + ": " + words.Duration(to-from), Left: percentage(length-s.End+from, length), Width: percentage(to-from, length)}
 			if b.Width >= labelWidth {
 				b.Label = name
 			}
@@ -131,7 +132,7 @@ func ticks(length time.Duration) (marks []bar) {
 		}
 	}
 	for i := range length/step + 1 {
-		marks = append(marks, bar{Label: duration(i * step), Left: percentage(i*step, length)})
+		marks = append(marks, bar{Label: words.Duration(i * step), Left: percentage(i*step, length)})
 	}
 	return marks
 }
@@ -142,7 +143,7 @@ func breakdown(j *Job, r Rank) (bars []bar) {
 	longest := slices.Max(measureAll(j.Ranks, total))
 	var at time.Duration
 	add := func(class string, d time.Duration) {
-		bars = append(bars, bar{Class: class, Tip: class + ": " + duration(d), Left: percentage(at, longest), Width: percentage(d, longest)})
+		bars = append(bars, bar{Class: class, Tip: class + ": " + words.Duration(d), Left: percentage(at, longest), Width: percentage(d, longest)})
 		at += d
 	}
 	add("between", r.Between)
@@ -170,7 +171,7 @@ func run(j *Job) history {
 	h := history{First: j.rounds[0].last().Iteration, Last: j.rounds[j.Steps-1].last().Iteration, Top: max(j.P90*3/2, j.Step*2)}
 	for rounds := range slices.Chunk(j.rounds, (j.Steps+mostColumns-1)/mostColumns) {
 		length := median(rounds, round.length)
-		tip := fmt.Sprintf("step %d: %s", rounds[0].last().Iteration, duration(length))
+		tip := fmt.Sprintf("step %d: %s", rounds[0].last().Iteration, words.Duration(length))
 		h.Columns = append(h.Columns, column{tip, percentage(length, h.Top)})
 	}
 	return h

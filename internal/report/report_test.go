@@ -142,8 +142,8 @@ func plantedCases() []plantedCase {
 		{name: "slow input", want: report.SlowInput, says: "ddp/solver", plant: delay(profiletest.Pace{Between: 40 * ms}, always)},
 		{name: "pure Go", want: report.PureGoBLAS, says: "blas.UseNative", plant: delay(profiletest.Pace{Forward: 50 * ms}, always),
 			header: func(h *profile.Header) { h.BLAS = "gonum.Implementation" }},
-		{name: "crowded host", want: report.TooManyRanks, says: "on 1.5 CPUs", plant: slowLink,
-			header: func(h *profile.Header) { h.Host, h.CPUs, h.Quota = "box", []int{0, 1, 2, 3}, 1.5 }},
+		{name: "crowded host", want: report.TooManyRanks, says: "2 ranks on 1 CPU,", plant: slowLink,
+			header: func(h *profile.Header) { h.Host, h.CPUs, h.Quota = "box", []int{0, 1, 2, 3}, 1 }},
 	}
 }
 

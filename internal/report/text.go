@@ -8,6 +8,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/internal/profile"
 	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/internal/words"
 )
 
 // The summary's table leaves out the ranks past this many, unless they straggle.
@@ -15,7 +16,7 @@ const mostRows = 16
 
 // Title names the job.
 func (j *Job) Title() string {
-	title := fmt.Sprintf("%s over %s", count(j.Size, "rank"), j.Backend)
+	title := fmt.Sprintf("%s over %s", words.Count(j.Size, "rank"), j.Backend)
 	if j.Model != "" {
 		title = j.Model + ": " + title
 	}
@@ -24,8 +25,8 @@ func (j *Job) Title() string {
 
 // Facts describes the model and the data behind the figures.
 func (j *Job) Facts() string {
-	facts := fmt.Sprintf("%s in %s and %s, hook %s. Medians of %s.", bytes(j.Bytes()),
-		count(len(j.Params), "parameter"), count(len(j.Buckets), "bucket"), j.Hook, count(j.Steps, "step"))
+	facts := fmt.Sprintf("%s in %s and %s, hook %s. Medians of %s.", words.Bytes(j.Bytes()),
+		words.Count(len(j.Params), "parameter"), words.Count(len(j.Buckets), "bucket"), j.Hook, words.Count(j.Steps, "step"))
 	if j.Steps == 0 {
 		return "No step was completed."
 	}
@@ -65,7 +66,7 @@ func (r *Report) WriteText(w io.Writer) error {
 type summary struct{ strings.Builder }
 
 func (s *summary) line(format string, args ...any) {
-	s.WriteString(plain(fmt.Sprintf(format, args...)) + "\n")
+	s.WriteString(words.Plain(fmt.Sprintf(format, args...)) + "\n")
 }
 
 func (s *summary) failure(f *Failure) {
@@ -86,14 +87,14 @@ func (s *summary) job(j *Job) {
 		s.line("")
 		return
 	}
-	s.line("A step takes %s (90th percentile %s, 99th %s).", duration(j.Step), duration(j.P90), duration(j.P99))
+	s.line("A step takes %s (90th percentile %s, 99th %s).", words.Duration(j.Step), words.Duration(j.P90), words.Duration(j.P99))
 	s.line("")
 	table := tabwriter.NewWriter(s, 0, 0, 2, ' ', tabwriter.AlignRight)
-	fmt.Fprintln(table, "rank\tbetween steps\tforward\tbackward\taccumulate\tcommunication\twaiting\tlate\t")
+	fmt.Fprintln(table, "rank\tbetween steps\taccumulate\tforward\tbackward\tcommunication\twaiting\tlate\t")
 	for i, r := range j.Ranks {
 		if i < mostRows || r.Straggler {
-			fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t\n", r.Rank, duration(r.Between), duration(r.Forward),
-				duration(r.Backward), duration(r.Accumulate), duration(r.Unhidden), duration(r.Waiting), percent(r.Late))
+			fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t\n", r.Rank, words.Duration(r.Between), words.Duration(r.Accumulate),
+				words.Duration(r.Forward), words.Duration(r.Backward), words.Duration(r.Unhidden), words.Duration(r.Waiting), words.Percent(r.Late))
 		}
 	}
 	_ = table.Flush() // a Builder cannot fail

@@ -1,4 +1,5 @@
-package report
+// Package words writes figures for people to read.
+package words
 
 import (
 	"fmt"
@@ -7,7 +8,8 @@ import (
 	"unicode"
 )
 
-func duration(d time.Duration) string {
+// Duration writes d to three digits, as in "12.5 ms".
+func Duration(d time.Duration) string {
 	switch {
 	case d == 0:
 		return "0"
@@ -19,7 +21,8 @@ func duration(d time.Duration) string {
 	return significant(d.Seconds()) + " s"
 }
 
-func bytes(n int64) string {
+// Bytes writes n to three digits, as in "1.50 MiB".
+func Bytes(n int64) string {
 	if n < 1024 {
 		return fmt.Sprint(n, " B")
 	}
@@ -30,11 +33,12 @@ func bytes(n int64) string {
 	return significant(value) + " " + units[0]
 }
 
-func rate(n int64, d time.Duration) string {
+// Rate writes n bytes in d as bytes a second.
+func Rate(n int64, d time.Duration) string {
 	if d <= 0 {
 		return "instant"
 	}
-	return bytes(int64(float64(n)/d.Seconds())) + "/s"
+	return Bytes(int64(float64(n)/d.Seconds())) + "/s"
 }
 
 // significant keeps three digits, and never uses an exponent.
@@ -48,17 +52,19 @@ func significant(value float64) string {
 	return fmt.Sprintf("%.0f", value)
 }
 
-func percent(fraction float64) string { return fmt.Sprintf("%.0f%%", 100*fraction) }
+// Percent writes a fraction as a whole percentage.
+func Percent(fraction float64) string { return fmt.Sprintf("%.0f%%", 100*fraction) }
 
-func count(n int, noun string) string {
+// Count writes n and a noun with a regular plural.
+func Count(n int, noun string) string {
 	if n == 1 {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-// plain keeps text from a file from steering the terminal or starting a line of its own.
-func plain(text string) string {
+// Plain keeps text from a file from steering the terminal or starting a line of its own.
+func Plain(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r

@@ -1,0 +1,100 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/nccl"
+	"github.com/lockstep-go/lockstep/pg/pgtest"
+)
+
+func TestExamineSaysWhyALibraryIsMissing(t *testing.T) {
+	for _, library := range []string{"MPI", "UCC", "NCCL"} {
+		t.Setenv("LOCKSTEP_"+library+"_LIBRARY", "/absent/"+library)
+	}
+	text := Examine(t.Context()).String()
+	assert.Contains(t, text, fmt.Sprintf("CPUs           %d to run on", runtime.NumCPU()))
+	assert.Regexp(t, `(?s)SIMD .*Interface .*127\.0\.0\.1.*BLAS .*GPU`, text)
+	if runtime.GOOS == "linux" {
+		assert.Contains(t, text, "Shared memory  works")
+		for _, library := range []string{"MPI", "UCC", "NCCL"} {
+			assert.Regexp(t, library+" +not available: .*/absent/"+library, text)
+		}
+	}
+}
+
+func TestGPUs(t *testing.T) {
+	var m Machine
+	m.addGPUs(nccl.Info{Library: "libnccl.so.2", Version: "2.28.9", Driver: "13.0", GPUs: []string{"H100"}}, nil)
+	m.addGPUs(nccl.Info{Library: "libnccl.so.2", Version: "2.28.9"}, errors.Join(nil, errors.New("no driver")))
+	m.addGPUs(nccl.Info{}, errors.Join(errors.New("no library"), errors.New("no driver")))
+	assert.Equal(t, []Fact{
+		{"NCCL", "2.28.9 (libnccl.so.2)"}, {"GPU 0", "H100, driver for CUDA 13.0"},
+		{"NCCL", "2.28.9 (libnccl.so.2)"}, {"GPUs", "not available: no driver"},
+		{"NCCL", "not available: no library"}, {"GPUs", "not available: no driver"},
+	}, m.Facts)
+}
+
+func TestCheckJob(t *testing.T) {
+	for size, want := range map[int][]string{
+		1: {"1 rank over", "An allreduce of 4.00 MiB takes"},
+		3: {"Host node 0\n  Runs           rank 0 and rank 1\n", "Every rank reaches every other", "rank 1 and rank 2, between hosts: latency"},
+	} {
+		outputs := make([]strings.Builder, size)
+		pgtest.Run(t, size, func(ctx context.Context, g *pg.Group) error {
+			return CheckJob(ctx, g, Machine{Host: fmt.Sprint("node\x1b", g.Rank()/2)}, &outputs[g.Rank()])
+		})
+		for _, text := range want {
+			assert.Contains(t, outputs[0].String(), text)
+		}
+		for i := 1; i < size; i++ {
+			assert.Empty(t, outputs[i].String())
+		}
+	}
+}
+
+func TestCheckJobNamesARankThatLeft(t *testing.T) {
+	errs := pgtest.Errors(t.Context(), pg.Config{Size: 2}, func(ctx context.Context, g *pg.Group) error {
+		if g.Rank() == 1 {
+			return g.Close()
+		}
+		return CheckJob(ctx, g, Machine{}, new(strings.Builder))
+	})
+	assert.ErrorContains(t, errs[0], "rank 1")
+}
+
+func TestPlanCoversEveryRankAndNoneTwiceInARound(t *testing.T) {
+	for size, links := range map[int]int{1: 0, 2: 1, 8: 28, 9: 9, 100: 100} {
+		rounds, covered := plan(size), map[int]bool{0: true}
+		require.Len(t, slices.Concat(rounds...), links)
+		for _, round := range rounds {
+			busy := map[int]bool{}
+			for _, l := range round {
+				busy[l.a], busy[l.b], covered[l.a], covered[l.b] = true, true, true, true
+			}
+			assert.Len(t, busy, 2*len(round))
+		}
+		assert.Len(t, covered, size)
+	}
+}
+
+func TestOnlyALinkThatIsSlowForItsKindIsPointedOut(t *testing.T) {
+	links := slices.Concat(plan(4)...)
+	for i, millis := range []time.Duration{1, 8, 8, 40, 8, 1} {
+		links[i].large = millis * time.Millisecond
+	}
+	var out strings.Builder
+	writeLinks(&out, links, []string{"a", "a", "b", "b"})
+	assert.Contains(t, out.String(), "first\n  rank 1 and rank 2, between hosts: latency 0, 100 MiB/s, SLOW: the median is 500 MiB/s\n")
+	assert.Equal(t, 1, strings.Count(out.String(), "SLOW"))
+}
