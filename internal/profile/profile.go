@@ -33,11 +33,13 @@ type Origin struct {
 // A Header holds what does not change during a run.
 type Header struct {
 	Origin
-	Model       string  `json:"model"`
-	Hook        string  `json:"hook"`
-	BLAS        string  `json:"blas"`
-	BucketBytes int     `json:"bucket_cap_bytes"`
-	Params      []Param `json:"params"`
+	// Zero is the wall-clock time from which the steps count. It means nothing on another host.
+	Zero        time.Time `json:"zero"`
+	Model       string    `json:"model"`
+	Hook        string    `json:"hook"`
+	BLAS        string    `json:"blas"`
+	BucketBytes int       `json:"bucket_cap_bytes"`
+	Params      []Param   `json:"params"`
 	// CPUs lists those that the rank may run on, and Quota is how many of them it may keep busy, or 0 for all.
 	CPUs  []int `json:"cpus"`
 	Quota int   `json:"cpu_quota,omitempty"`
@@ -49,7 +51,7 @@ type Param struct {
 	Bytes int64  `json:"bytes"`
 }
 
-// A Step is one timed iteration. Its instants are nanoseconds since recording began, on the rank's own clock.
+// A Step is one timed iteration. Its instants are nanoseconds since the Header's Zero, on the rank's own clock.
 type Step struct {
 	Iteration int64 `json:"iteration"`
 	// Start is the end of the iteration before, so that the solver and the loading of data come first.

@@ -113,7 +113,7 @@ func (j *Job) lateness() *Advice {
 		}
 		return &Advice{
 			Cause: UnevenSteps, Cost: j.Waiting,
-			Finding: fmt.Sprintf("The average rank waits %s for later ones, and the ranks take turns at being late.", j.ofStep(j.Waiting)),
+			Finding: fmt.Sprintf("The ranks take turns at being late, and the others wait %s on average.", j.ofStep(j.Waiting)),
 			Remedy: "Give the ranks batches of equal cost and stop other programs on their CPUs. " +
 				"Accumulate evens the work out over several batches.",
 		}
@@ -192,7 +192,7 @@ func (j *Job) linkRemedy() string {
 	oneHost := !slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Host != j.Ranks[0].Host })
 	switch compression := ratio(j.Sent(), j.Bytes()); {
 	case oneHost && j.Backend == "tcp":
-		return "All ranks name the same host, so use the shm backend, or else halve the bytes with hooks.FP16." + otherwise
+		return "All ranks name the same host: use the shm backend if they can share memory, or else halve the bytes with hooks.FP16." + otherwise
 	case compression > 0.75:
 		return "Send fewer bytes: hooks.FP16 halves those of float32, and hooks.PowerSGD cuts further." + otherwise
 	case compression > 0.2:
@@ -209,10 +209,7 @@ func (j *Job) oversizedBucket() *Advice {
 	if largest.Transfer < worthCutting || limit < smallBucket {
 		return nil
 	}
-	gain := median(j.rounds, func(r round) time.Duration {
-		s := r.last()
-		return j.replay(s, largest.Bytes) - j.replay(s, limit)
-	})
+	gain := median(j.rounds, func(r round) time.Duration { return j.replay(r, largest.Bytes) - j.replay(r, limit) })
 	if j.share(gain) < notable || gain < j.Unhidden/2 {
 		return nil
 	}
@@ -229,19 +226,20 @@ func (j *Job) oversizedBucket() *Advice {
 }
 
 // replay returns how long after the backward pass the transfers would end, were no bucket filled past limit.
-func (j *Job) replay(s *profile.Step, limit int64) time.Duration {
-	readyAt := map[int]time.Duration{}
+func (j *Job) replay(r round, limit int64) time.Duration {
+	s, readyAt := r.last(), map[int]time.Duration{}
 	for _, ready := range s.Ready {
 		readyAt[ready.Param] = ready.At
 	}
 	var free time.Duration
-	for _, b := range s.Buckets {
+	for k, b := range s.Buckets {
+		transfer := r.transfer(k)
 		at := func(param int) time.Duration { return cmp.Or(readyAt[param], b.Launch) }
 		params := slices.SortedFunc(slices.Values(b.Params), func(x, y int) int { return cmp.Compare(at(x), at(y)) })
 		var filled int64
 		for i, param := range params {
 			if filled += j.Params[param].Bytes; filled >= limit || i == len(params)-1 {
-				free = max(free, at(param)) + time.Duration(float64(b.Finish-b.Start)*ratio(filled, b.Bytes))
+				free = max(free, at(param)) + time.Duration(float64(transfer)*ratio(filled, b.Bytes))
 				filled = 0
 			}
 		}

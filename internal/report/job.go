@@ -3,6 +3,7 @@ package report
 import (
 	"cmp"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -23,7 +24,7 @@ type Job struct {
 	Step, P90, P99 time.Duration
 	// Unhidden is the communication that even the last rank to arrive has to sit through.
 	Unhidden time.Duration
-	// Waiting is what the average rank waits for later ranks on top of that.
+	// Waiting is what the others wait on top of that, on average.
 	Waiting    time.Duration
 	Ranks      []Rank
 	Buckets    []Bucket
@@ -55,7 +56,7 @@ type Bucket struct {
 	Bytes, Sent int64
 	// Full is how far the backward pass has come when the bucket is launched, from 0 to 1.
 	Full float64
-	// Wait, for the turn, and Transfer are those of the last rank to arrive, so they hold no wait for another rank.
+	// Wait, for the turn, and Transfer are those of the last rank to arrive, so they hold no wait for a later one.
 	Wait, Transfer time.Duration
 }
 
@@ -76,6 +77,16 @@ func (r round) length() time.Duration {
 }
 
 func (r round) unhidden() time.Duration { return slices.Min(each(r, (*profile.Step).Exposed)) }
+
+// transfer returns the shortest time that any rank spent in a bucket's hook: the rest of the others' is waiting.
+func (r round) transfer(bucket int) time.Duration {
+	return slices.Min(each(r, func(s *profile.Step) time.Duration {
+		if bucket >= len(s.Buckets) {
+			return math.MaxInt64
+		}
+		return s.Buckets[bucket].Finish - s.Buckets[bucket].Start
+	}))
+}
 
 // last returns the step of the rank that arrived last, which is the one that waited least.
 func (r round) last() *profile.Step {
@@ -107,7 +118,8 @@ func analyse(recordings []*recording) *Job {
 	j.Unhidden = median(j.rounds, round.unhidden)
 	j.Waiting = median(j.rounds, func(r round) time.Duration {
 		exposed := each(r, (*profile.Step).Exposed)
-		return sum(exposed)/time.Duration(len(exposed)) - slices.Min(exposed)
+		n := time.Duration(len(exposed))
+		return (sum(exposed) - n*slices.Min(exposed)) / max(1, n-1)
 	})
 	j.breakDown()
 	j.findStragglers()
@@ -209,11 +221,11 @@ func (j *Job) findStragglers() {
 
 // sumUpBuckets describes the buckets as they were at the end of the run.
 func (j *Job) sumUpBuckets() {
-	lasts := measureAll(j.rounds, round.last)
-	layout := lasts[len(lasts)-1].Buckets
-	lasts = slices.DeleteFunc(lasts, func(s *profile.Step) bool {
-		return !slices.EqualFunc(s.Buckets, layout, func(a, b profile.Bucket) bool { return slices.Equal(a.Params, b.Params) })
+	layout := j.rounds[j.Steps-1].last().Buckets
+	rounds := slices.DeleteFunc(slices.Clone(j.rounds), func(r round) bool {
+		return !slices.EqualFunc(r.last().Buckets, layout, func(a, b profile.Bucket) bool { return slices.Equal(a.Params, b.Params) })
 	})
+	lasts := measureAll(rounds, round.last)
 	for i, b := range layout {
 		j.Buckets = append(j.Buckets, Bucket{
 			Params:   measureAll(b.Params, j.param),
@@ -221,7 +233,7 @@ func (j *Job) sumUpBuckets() {
 			Sent:     median(lasts, func(s *profile.Step) int64 { return s.Buckets[i].Sent }),
 			Full:     median(lasts, func(s *profile.Step) float64 { return ratio(s.Buckets[i].Launch-s.Backward, s.Computed-s.Backward) }),
 			Wait:     median(lasts, func(s *profile.Step) time.Duration { return s.Buckets[i].Start - s.Buckets[i].Launch }),
-			Transfer: median(lasts, func(s *profile.Step) time.Duration { return s.Buckets[i].Finish - s.Buckets[i].Start }),
+			Transfer: median(rounds, func(r round) time.Duration { return r.transfer(i) }),
 		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -191,6 +192,23 @@ func TestBreakdownGivesThePlantedTimes(t *testing.T) {
 		Rank: 3, Host: "node3", Between: 2 * ms, Forward: 18 * ms, Backward: 16 * ms, Unhidden: ms, Late: 1, Straggler: true,
 	}, j.Ranks[3])
 	assert.Equal(t, []any{28, 37 * ms, ms, 0.125}, []any{j.Steps, j.Step, j.Buckets[0].Transfer, j.Buckets[0].Full})
+}
+
+func TestTheTimelineTrustsAClockOnlyWithinItsHost(t *testing.T) {
+	job := profiletest.Healthy(2)
+	job.Steps, job.BytesPerSecond, job.Latency = 4, 2<<20*1000, 0
+	forwards := func(edit func(*profile.Header)) (lefts []string) {
+		_, _, page := render(t, record(t, job, edit))
+		for _, match := range regexp.MustCompile(`class="forward" style="left:([\d.]+)%`).FindAllStringSubmatch(page, 2) {
+			lefts = append(lefts, match[1])
+		}
+		return lefts
+	}
+	// The forward pass starts 2 ms into a step of 27 ms.
+	skew := func(h *profile.Header) { h.Zero = time.Unix(1000, 0).Add(time.Duration(h.Rank) * 13 * ms) }
+	assert.Equal(t, []string{"7.407", "7.407"}, forwards(skew))
+	assert.Equal(t, []string{"5", "37.5"}, forwards(func(h *profile.Header) { skew(h); h.Host = "box" }))
+	assert.Equal(t, []string{"7.407", "7.407"}, forwards(func(h *profile.Header) { h.Host = "box" }), "these clocks are hours apart")
 }
 
 func TestFewStepsGetNoAdvice(t *testing.T) {
