@@ -58,6 +58,8 @@ type Model struct {
 	BLAS             string `json:"blas"`
 	BroadcastBuffers bool   `json:"broadcast_buffers"`
 	SyncBatchNorm    bool   `json:"sync_batch_norm"`
+	// Dynamic says that the gradients are computed before Begin, so that the passes' time shows between steps.
+	Dynamic bool `json:"dynamic"`
 }
 
 // Layout is the construction data that the reducer knows.

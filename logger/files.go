@@ -15,7 +15,7 @@ import (
 
 func (r *Recorder) header() *profile.Header {
 	h := &profile.Header{
-		Origin: originOf(r.group), Zero: r.origin, Model: r.model.Name, BLAS: r.model.BLAS,
+		Origin: originOf(r.group), Zero: r.origin, Model: r.model.Name, BLAS: r.model.BLAS, Dynamic: r.model.Dynamic,
 		Hook: r.layout.Hook, BucketBytes: r.layout.BucketBytes,
 		CPUs: machine.CPUs(), Quota: int(math.Ceil(machine.Quota())),
 	}

@@ -38,7 +38,7 @@ func dumpFlight(dir string, g *pg.Group, cause error) error {
 		return err
 	}
 	// A group's name may hold anything, so only its checksum goes into the path.
-	name := fmt.Sprintf("rank-%d.%08x%s", g.Rank(), crc32.ChecksumIEEE([]byte(g.Name())), profile.FlightSuffix)
+	name := fmt.Sprintf("rank-%d.%08x%s", g.Rank(), crc32.ChecksumIEEE([]byte(groupName(g))), profile.FlightSuffix)
 	return os.WriteFile(filepath.Join(dir, name), dump.Bytes(), 0o666)
 }
 
@@ -59,7 +59,15 @@ func writeFlight(w io.Writer, g *pg.Group, cause error) error {
 	return encoder.Encode(flight)
 }
 
+// groupName tells apart the groups of one Split, which share a name.
+func groupName(g *pg.Group) string {
+	if members := g.ParentRanks(); len(members) > 0 {
+		return fmt.Sprintf("%s (from rank %d)", g.Name(), members[0])
+	}
+	return g.Name()
+}
+
 func originOf(g *pg.Group) profile.Origin {
 	host, _ := os.Hostname() // the files are of use without it
-	return profile.Origin{Group: g.Name(), Rank: g.Rank(), Size: g.Size(), Backend: g.BackendName(), Host: host, Time: time.Now()}
+	return profile.Origin{Group: groupName(g), Rank: g.Rank(), Size: g.Size(), Backend: g.BackendName(), Host: host, Time: time.Now()}
 }

@@ -63,6 +63,12 @@ func TestCheckJob(t *testing.T) {
 	}
 }
 
+func TestWhatOnlySomeRanksOfAHostFindNamesThem(t *testing.T) {
+	var out strings.Builder
+	writeMachines(&out, []Machine{{"a", []Fact{{"SIMD", "AVX2"}, {"GPU 0", "H100"}}}, {"a", []Fact{{"SIMD", "AVX2"}}}})
+	assert.Equal(t, "Host a\n  SIMD           AVX2\n  GPU 0          H100 [rank 0]\n  Runs           rank 0 and rank 1\n\n", out.String())
+}
+
 func TestCheckJobNamesARankThatLeft(t *testing.T) {
 	errs := pgtest.Errors(t.Context(), pg.Config{Size: 2}, func(ctx context.Context, g *pg.Group) error {
 		if g.Rank() == 1 {

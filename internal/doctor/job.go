@@ -77,21 +77,40 @@ func gatherMachines(ctx context.Context, g *pg.Group, m Machine) ([]Machine, err
 	return machines, nil
 }
 
-// writeMachines describes each machine once, and returns each rank's host.
+// writeMachines describes each host once, and returns each rank's host.
 func writeMachines(w io.Writer, machines []Machine) (hosts []string) {
-	var descriptions []string
 	members := map[string][]int{}
 	for rank, m := range machines {
-		text := m.String()
-		if members[text] == nil {
-			descriptions = append(descriptions, text)
-		}
-		members[text], hosts = append(members[text], rank), append(hosts, m.Host)
+		members[m.Host], hosts = append(members[m.Host], rank), append(hosts, m.Host)
 	}
-	for _, text := range descriptions {
-		fmt.Fprintf(w, "%s  %-15s%s\n\n", text, "Runs", ranks.Name(members[text]))
+	for rank, host := range hosts {
+		if members[host][0] == rank {
+			fmt.Fprintln(w, merge(machines, members[host]))
+		}
 	}
 	return hosts
+}
+
+// merge lists what the ranks of one host found. A launcher may give each its own CPUs or GPUs,
+// so a fact that only some found names them.
+func merge(machines []Machine, members []int) Machine {
+	merged := Machine{Host: machines[members[0]].Host}
+	finders := map[Fact][]int{}
+	for _, rank := range members {
+		for _, fact := range machines[rank].Facts {
+			if finders[fact] == nil {
+				merged.Facts = append(merged.Facts, fact)
+			}
+			finders[fact] = append(finders[fact], rank)
+		}
+	}
+	for i, fact := range merged.Facts {
+		if len(finders[fact]) < len(members) {
+			merged.Facts[i].Value += " [" + ranks.Name(finders[fact]) + "]"
+		}
+	}
+	merged.add("Runs", ranks.Name(members), nil)
+	return merged
 }
 
 // greetAll passes a different number between each two ranks.

@@ -36,6 +36,7 @@ type Header struct {
 	// Zero is the wall-clock time from which the steps count. It means nothing on another host.
 	Zero        time.Time `json:"zero"`
 	Model       string    `json:"model"`
+	Dynamic     bool      `json:"dynamic,omitempty"`
 	Hook        string    `json:"hook"`
 	BLAS        string    `json:"blas"`
 	BucketBytes int       `json:"bucket_cap_bytes"`

@@ -127,7 +127,9 @@ func (j *Job) lateness() *Advice {
 	where := "in its forward and backward passes"
 	a.Remedy = "Check that its batches are no larger than the others', and that no other program, quota or slower processor holds it back."
 	between := slow.Between - median(j.Ranks, func(r Rank) time.Duration { return r.Between })
-	if between > slow.Compute()-median(j.Ranks, Rank.Compute) {
+	if j.Dynamic {
+		where = "in its passes or its loading of data"
+	} else if between > slow.Compute()-median(j.Ranks, Rank.Compute) {
 		where = "between steps"
 		a.Remedy = "Look at what only it does there, such as logging, evaluation or reading from a slower disk, and load its batches ahead of time."
 	}
@@ -160,6 +162,7 @@ func (j *Job) communication() *Advice {
 	blocked := median(j.rounds, func(r round) time.Duration { return sum(measureAll(r.last().Blocked, profile.Span.Length)) })
 	size := median(j.Buckets, func(b Bucket) int64 { return b.Bytes })
 	transfer := sum(measureAll(j.Buckets, func(b Bucket) time.Duration { return b.Transfer }))
+	work := median(j.Ranks, func(r Rank) time.Duration { return r.Between + r.Compute() })
 	switch {
 	case len(j.Buckets) >= severalSmall && size < smallBucket && blocked < transfer:
 		a.Cause, a.Remedy = TinyBuckets, "Use larger buckets: raise BucketBytes to a few MiB."
@@ -170,11 +173,11 @@ func (j *Job) communication() *Advice {
 		a.Remedy = "Synchronize fewer BatchNorm layers, or give each rank a larger batch."
 	case j.Sent() < smallBucket && transfer < worthCutting || j.Backend == "shm":
 		a.Cause, a.Remedy = ShortSteps, "Give each rank a larger batch, call Accumulate on most batches, or use fewer ranks."
-		a.Finding = fmt.Sprintf("%s, to send %s after only %s of computation.", lead, words.Bytes(j.Sent()), words.Duration(median(j.Ranks, Rank.Compute)))
+		a.Finding = fmt.Sprintf("%s, to send %s after only %s of work.", lead, words.Bytes(j.Sent()), words.Duration(work))
 	default:
 		a.Cause, a.Remedy = SlowLink, j.linkRemedy()
-		a.Finding = fmt.Sprintf("%s. Sending %s over %s takes %s, which is %s; the backward pass takes %s.", lead, words.Bytes(j.Sent()), j.Backend,
-			words.Duration(transfer), words.Rate(j.Sent(), transfer), words.Duration(median(j.Ranks, func(r Rank) time.Duration { return r.Backward })))
+		a.Finding = fmt.Sprintf("%s. Sending %s over %s takes %s, which is %s, for %s of work.", lead, words.Bytes(j.Sent()), j.Backend,
+			words.Duration(transfer), words.Rate(j.Sent(), transfer), words.Duration(work))
 	}
 	return a
 }
@@ -249,7 +252,7 @@ func (j *Job) replay(r round, limit int64) time.Duration {
 
 func (j *Job) input() *Advice {
 	between := median(j.Ranks, func(r Rank) time.Duration { return r.Between })
-	if j.share(between) < dominant || between < longInput {
+	if j.Dynamic || j.share(between) < dominant || between < longInput {
 		return nil
 	}
 	return &Advice{

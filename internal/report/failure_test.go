@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 	"testing"
 	"time"
@@ -98,6 +99,29 @@ func TestADumpThatIsCutShortIsNotBlamed(t *testing.T) {
 	assert.EqualValues(t, 301, r.Failures[0].Seq)
 	assert.Empty(t, r.Failures[0].Missing)
 	assert.Contains(t, text, "cut short or damaged after 10 calls")
+}
+
+func TestAKilledRanksDumpFromAnEarlierRunIsLeftOut(t *testing.T) {
+	earlier := fail(t, mismatch, func(rank int) bool { return rank == 2 })
+	dir := fail(t, giveUp(), func(rank int) bool { return rank != 2 })
+	require.NoError(t, os.CopyFS(dir, os.DirFS(earlier)))
+	r, _, _ := render(t, dir)
+	assert.Equal(t, []int{2}, r.Failures[0].Missing)
+}
+
+func TestTheGroupsOfOneSplitAreKeptApart(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("LOCKSTEP_TRACE", dir)
+	pgtest.Run(t, 2, func(ctx context.Context, g *pg.Group) error {
+		half, err := g.Split(ctx, "half", g.Rank(), 0)
+		if err != nil {
+			return err
+		}
+		return errors.Join(logger.DumpFailure(half, nil), half.Close())
+	})
+	r, text, _ := render(t, dir)
+	assert.Len(t, r.Failures, 2)
+	assert.Contains(t, text, "half (from rank 1)")
 }
 
 func TestDumpsFromBeforeARunAreLeftOut(t *testing.T) {

@@ -210,7 +210,8 @@ func (r *Report) latestRecordings(all []*recording) [][]*recording {
 	return inRankOrder(jobs, order)
 }
 
-// latestFlights sorts the dumps by group and keeps each rank's newest, unless the rank has begun a run since.
+// latestFlights sorts the dumps by group and keeps each rank's newest, unless it is from an earlier run: the rank has
+// begun a run since, or it is older than every call in another dump from its host.
 func (r *Report) latestFlights(all []*profile.Flight, recordings []*recording) [][]*profile.Flight {
 	slices.SortStableFunc(all, func(a, b *profile.Flight) int { return b.Time.Compare(a.Time) })
 	var order []string
@@ -220,6 +221,9 @@ func (r *Report) latestFlights(all []*profile.Flight, recordings []*recording) [
 		superseded := slices.ContainsFunc(recordings, func(rec *recording) bool {
 			return rec.Rank == flight.Rank && rec.Group == flight.Group && rec.Time.After(flight.Time)
 		})
+		for _, newer := range groups[key] {
+			superseded = superseded || newer.Host == flight.Host && len(newer.Calls) > 0 && newer.Calls[0].Start.After(flight.Time)
+		}
 		if superseded || groups[key][flight.Rank] != nil {
 			older++
 			continue

@@ -141,6 +141,8 @@ func plantedCases() []plantedCase {
 				delay(profiletest.Pace{Forward: 60 * ms}, func(rank, step int) bool { return rank == step%j.Ranks })(j)
 			}},
 		{name: "slow input", want: report.SlowInput, says: "ddp/solver", plant: delay(profiletest.Pace{Between: 40 * ms}, always)},
+		{name: "dynamic graphs", says: "runs its graphs itself",
+			plant: func(j *profiletest.Job) { delay(profiletest.Pace{Between: 40 * ms}, always)(j); j.Model.Dynamic = true }},
 		{name: "pure Go", want: report.PureGoBLAS, says: "blas.UseNative", plant: delay(profiletest.Pace{Forward: 50 * ms}, always),
 			header: func(h *profile.Header) { h.BLAS = "gonum.Implementation" }},
 		{name: "crowded host", want: report.TooManyRanks, says: "2 ranks on 1 CPU,", plant: slowLink,

@@ -25,10 +25,13 @@ func (j *Job) Title() string {
 
 // Facts describes the model and the data behind the figures.
 func (j *Job) Facts() string {
-	facts := fmt.Sprintf("%s in %s and %s, hook %s. Medians of %s.", words.Bytes(j.Bytes()),
-		words.Count(len(j.Params), "parameter"), words.Count(len(j.Buckets), "bucket"), j.Hook, words.Count(j.Steps, "step"))
 	if j.Steps == 0 {
 		return "No step was completed."
+	}
+	facts := fmt.Sprintf("%s in %s and %s, hook %s. Medians of %s.", words.Bytes(j.Bytes()),
+		words.Count(len(j.Params), "parameter"), words.Count(len(j.Buckets), "bucket"), j.Hook, words.Count(j.Steps, "step"))
+	if j.Dynamic {
+		facts += " The program runs its graphs itself, so their time shows between steps."
 	}
 	if len(j.Missing) > 0 {
 		facts += fmt.Sprintf(" There are none from %s, so a wait for those counts as communication.", ranks.Name(j.Missing))
