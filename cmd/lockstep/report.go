@@ -16,7 +16,8 @@ import (
 func reportCommand(_ context.Context, args []string, stdout, stderr io.Writer) error {
 	flags := flag.NewFlagSet("report", flag.ContinueOnError)
 	output := flags.String("o", "", "write the page to `FILE` (default DIR/report.html)")
-	if err := parseFlags(flags, "[-o FILE] DIR\n\nDIR holds the files that the ranks wrote with LOCKSTEP_TRACE=DIR.", args, stderr); err != nil {
+	const synopsis = "[-o FILE] DIR\n\nDIR holds the files that the ranks wrote with LOCKSTEP_TRACE=DIR."
+	if err := parseFlags(flags, synopsis, args, stderr); err != nil {
 		return err
 	}
 	if flags.NArg() != 1 {

@@ -131,7 +131,8 @@ func (j *Job) lateness() *Advice {
 		where = "in its passes or its loading of data"
 	} else if between > slow.Compute()-median(j.Ranks, Rank.Compute) {
 		where = "between steps"
-		a.Remedy = "Look at what only it does there, such as logging, evaluation or reading from a slower disk, and load its batches ahead of time."
+		a.Remedy = "Look at what only it does there, such as logging, evaluation or reading from a slower disk, " +
+			"and load its batches ahead of time."
 	}
 	who := "It"
 	if len(j.Stragglers) > 1 {
@@ -166,10 +167,12 @@ func (j *Job) communication() *Advice {
 	switch {
 	case len(j.Buckets) >= severalSmall && size < smallBucket && blocked < transfer:
 		a.Cause, a.Remedy = TinyBuckets, "Use larger buckets: raise BucketBytes to a few MiB."
-		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.", lead, len(j.Buckets), words.Bytes(size))
+		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.",
+			lead, len(j.Buckets), words.Bytes(size))
 	case blocked > j.Unhidden/2 && blocked > transfer:
 		a.Cause = BlockingCalls
-		a.Finding = fmt.Sprintf("%s, of which %s is in collectives that hold up the passes, such as SyncBatchNorm's.", lead, words.Duration(blocked))
+		a.Finding = fmt.Sprintf("%s, of which %s is in collectives that hold up the passes, such as SyncBatchNorm's.",
+			lead, words.Duration(blocked))
 		a.Remedy = "Synchronize fewer BatchNorm layers, or give each rank a larger batch."
 	case j.Sent() < smallBucket && transfer < worthCutting || j.Backend == "shm":
 		a.Cause, a.Remedy = ShortSteps, "Give each rank a larger batch, call Accumulate on most batches, or use fewer ranks."
@@ -191,7 +194,8 @@ func (j *Job) Bytes() int64 {
 }
 
 func (j *Job) linkRemedy() string {
-	const otherwise = ` Otherwise call Accumulate on most batches, or use fewer ranks. "lockstep doctor" under the same launcher measures each link.`
+	const otherwise = ` Otherwise call Accumulate on most batches, or use fewer ranks. ` +
+		`"lockstep doctor" under the same launcher measures each link.`
 	oneHost := !slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Host != j.Ranks[0].Host })
 	switch compression := ratio(j.Sent(), j.Bytes()); {
 	case oneHost && j.Backend == "tcp":

@@ -50,7 +50,9 @@ func breakdown(j *Job, r Rank) (bars []bar) {
 	longest := slices.Max(measureAll(j.Ranks, total))
 	var at time.Duration
 	add := func(class string, d time.Duration) {
-		bars = append(bars, bar{Class: class, Tip: class + ": " + words.Duration(d), Left: percentage(at, longest), Width: percentage(d, longest)})
+		bars = append(bars, bar{
+			Class: class, Tip: class + ": " + words.Duration(d), Left: percentage(at, longest), Width: percentage(d, longest),
+		})
 		at += d
 	}
 	add("between", r.Between)

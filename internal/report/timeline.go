@@ -89,7 +89,8 @@ func timeline(j *Job) chart {
 // draw places one step of a round, with shift added to its instants, in a chart of that length.
 func draw(r round, s *profile.Step, shift, length time.Duration) (line row) {
 	place := func(class, name string, from, to time.Duration) bar {
-		b := bar{Class: class, Tip: name + ": " + words.Duration(to-from), Left: percentage(from+shift, length), Width: percentage(to-from, length)}
+		b := bar{Class: class, Tip: name + ": " + words.Duration(to-from)}
+		b.Left, b.Width = percentage(from+shift, length), percentage(to-from, length)
 		if b.Width >= labelWidth {
 			b.Label = name
 		}
@@ -109,7 +110,8 @@ func draw(r round, s *profile.Step, shift, length time.Duration) (line row) {
 	}
 	for k, b := range s.Buckets {
 		moving := b.Finish - r.transfer(k)
-		line.Buckets = append(line.Buckets, place("waiting", "waiting", b.Start, moving), place("comm", fmt.Sprint("bucket ", k), moving, b.Finish))
+		line.Buckets = append(line.Buckets,
+			place("waiting", "waiting", b.Start, moving), place("comm", fmt.Sprint("bucket ", k), moving, b.Finish))
 	}
 	return line
 }
