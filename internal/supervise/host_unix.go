@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -35,7 +36,7 @@ type host struct {
 	mu      sync.Mutex
 	groups  map[int]bool
 	sweeper io.WriteCloser // nil where there is no shell
-	swept   io.ReadCloser
+	swept   *os.File
 }
 
 // sweeperScript keeps the last line of its input, which lists process groups, and kills them when the input ends.
@@ -83,7 +84,8 @@ func (h *host) close() {
 	h.lifelineHeld.Close()
 	if h.sweeper != nil {
 		h.sweeper.Close()
-		_, _ = io.Copy(io.Discard, h.swept) // which ends when the sweeper does
+		_ = h.swept.SetReadDeadline(time.Now().Add(5 * time.Second)) // it has nothing left to do, but may be stopped
+		_, _ = io.Copy(io.Discard, h.swept)                          // which ends when the sweeper does
 		h.swept.Close()
 	}
 }
@@ -137,6 +139,14 @@ func (f family) resume() { f.signal(unix.SIGCONT) }
 func (f family) bury() {
 	f.signal(unix.SIGKILL)
 	f.host.track(f.group, false)
+}
+
+// readAtOnce reads what one of os.Pipe's pipes holds, whatever its deadline. The count is not positive if that is nothing.
+func readAtOnce(pipe *os.File, b []byte) (n int) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), b) })
+	}
+	return n
 }
 
 const lifelineDescriptor = 3

@@ -66,5 +66,8 @@ func (f family) signal(sig os.Signal) {
 
 func (family) resume() {}
 
+// readAtOnce is never needed, since a pipe has no deadline here.
+func readAtOnce(*os.File, []byte) int { return 0 }
+
 // WatchLifeline has nothing to watch, since the job object ends a rank along with its supervisor.
 func WatchLifeline(string) (stop func()) { return func() {} }

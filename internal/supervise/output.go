@@ -3,13 +3,13 @@ package supervise
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/term"
@@ -20,8 +20,7 @@ const (
 	longestLine = 64 << 10
 	tailBytes   = 4 << 10
 	tailLines   = 20
-	// After a rank has ended, only a process that left its group can keep its pipes open. These limit the wait for it.
-	drainPause = time.Second
+	// drainBytes is the most that a pipe can hold, and so the most that a rank can have left in it.
 	drainBytes = 1 << 20
 )
 
@@ -45,7 +44,6 @@ func (c *console) notef(format string, args ...any) {
 type output struct {
 	readEnds, writeEnds []*os.File
 	copying             sync.WaitGroup
-	ended               atomic.Bool
 
 	mu   sync.Mutex
 	tail []byte
@@ -76,55 +74,61 @@ func (o *output) stream(c *console, to io.Writer, label string) (*os.File, error
 	}
 	o.readEnds, o.writeEnds = append(o.readEnds, r), append(o.writeEnds, w)
 	o.copying.Go(func() {
-		pieces := bufio.NewScanner(&draining{pipe: r, ended: &o.ended, left: drainBytes})
-		pieces.Buffer(make([]byte, longestLine), 2*longestLine)
-		pieces.Split(splitter(label != ""))
-		for pieces.Scan() {
-			piece := pieces.Bytes()
-			if label == "" {
-				o.remember(piece)
-				c.write(to, piece)
-				continue
-			}
-			line := fmt.Appendf(nil, "%s%s\n", label, bytes.TrimSuffix(piece, []byte("\n")))
-			o.remember(line[len(label):])
-			c.write(to, line)
+		from := &draining{pipe: r, left: drainBytes}
+		if label == "" {
+			o.copyWhole(c, to, from)
+		} else {
+			o.copyLabelled(c, to, from, label)
 		}
 	})
 	return w, nil
 }
 
-// splitter cuts a stream into lines, or into whatever has arrived.
-func splitter(lines bool) bufio.SplitFunc {
-	return func(data []byte, atEOF bool) (int, []byte, error) {
-		end := len(data)
-		if i := bytes.IndexByte(data, '\n'); lines && i >= 0 {
-			end = i + 1
-		} else if end == 0 || lines && !atEOF && end < longestLine {
-			return 0, nil, nil
+// copyWhole empties the pipe with each read, so that no write of the rank's is torn.
+func (o *output) copyWhole(c *console, to io.Writer, from io.Reader) {
+	buffer := make([]byte, longestLine)
+	for {
+		n, err := from.Read(buffer)
+		if err != nil {
+			return
 		}
-		return end, data[:end], nil
+		o.remember(buffer[:n])
+		c.write(to, buffer[:n])
 	}
 }
 
-// draining reads a pipe until its end, or until its rank has ended and it is quiet or has given too much.
+func (o *output) copyLabelled(c *console, to io.Writer, from io.Reader, label string) {
+	lines := bufio.NewReaderSize(from, longestLine)
+	for {
+		piece, err := lines.ReadSlice('\n')
+		if len(piece) > 0 {
+			line := fmt.Appendf(nil, "%s%s\n", label, bytes.TrimSuffix(piece, []byte("\n")))
+			o.remember(line[len(label):])
+			c.write(to, line)
+		}
+		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+			return
+		}
+	}
+}
+
+// draining reads a pipe until its end or its deadline, and then takes only what is there already: a process that left
+// the rank's group may keep the pipe open, and write to it, for ever.
 type draining struct {
-	pipe  *os.File
-	ended *atomic.Bool
-	left  int
+	pipe *os.File
+	left int
 }
 
 func (d *draining) Read(b []byte) (int, error) {
-	if !d.ended.Load() {
-		return d.pipe.Read(b)
+	n, err := d.pipe.Read(b)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return n, err
 	}
-	if d.left <= 0 {
+	if n = readAtOnce(d.pipe, b[:min(len(b), d.left)]); n <= 0 {
 		return 0, io.EOF
 	}
-	_ = d.pipe.SetReadDeadline(time.Now().Add(drainPause)) // where there are no deadlines, nothing escapes either
-	n, err := d.pipe.Read(b)
 	d.left -= n
-	return n, err
+	return n, nil
 }
 
 func (o *output) remember(b []byte) {
@@ -143,9 +147,8 @@ func (o *output) started() {
 
 // finish copies what the rank left in its pipes, and returns its last lines.
 func (o *output) finish() string {
-	o.ended.Store(true)
 	for _, r := range o.readEnds {
-		_ = r.SetReadDeadline(time.Now().Add(drainPause)) // for a read that is under way
+		_ = r.SetReadDeadline(time.Now()) // where there are no deadlines, no process escapes either
 	}
 	o.copying.Wait()
 	for _, r := range o.readEnds {

@@ -22,7 +22,7 @@ type process struct {
 }
 
 func (s *supervisor) start(rank, restarts int) (*process, error) {
-	p := &process{rank: rank, cmd: &exec.Cmd{Path: s.Path, Args: s.Args, Env: s.environment(rank, restarts)}}
+	p := &process{rank: rank, cmd: &exec.Cmd{Path: s.Path, Dir: s.Dir, Args: s.Args, Env: s.environment(rank, restarts)}}
 	var (
 		label string
 		err   error

@@ -3,6 +3,8 @@ package supervise
 import (
 	"bytes"
 	"context"
+	"fmt"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -43,11 +45,31 @@ func TestNoOutputIsLost(t *testing.T) {
 }
 
 func TestADaemonThatKeepsThePipesDelaysNobody(t *testing.T) {
-	stdout, _, err := shell(t.Context(), Config{Procs: 1}, `setsid sh -c 'sleep 600 & echo $!'; exit`)
+	// The chatty one ends by itself, when its pipe has no reader.
+	stdout, _, err := shell(t.Context(), Config{Procs: 1},
+		`setsid sh -c 'sleep 600 & echo $!; while echo chatter >&2; do sleep 0.1; done &'; exit`)
 	require.NoError(t, err)
 	daemon, err := strconv.Atoi(strings.TrimSpace(stdout))
 	require.NoError(t, err)
 	require.NoError(t, syscall.Kill(daemon, syscall.SIGKILL))
+}
+
+func TestOnlyTheRanksGroupsAreSwept(t *testing.T) {
+	h, err := newHost()
+	require.NoError(t, err)
+	tracked, forgotten := exec.Command("sleep", "600"), exec.Command("sleep", "600")
+	for _, cmd := range []*exec.Cmd{tracked, forgotten} {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+		require.NoError(t, cmd.Start())
+		h.track(cmd.Process.Pid, true)
+	}
+	h.track(forgotten.Process.Pid, false)
+	_, err = fmt.Fprint(h.sweeper, -forgotten.Process.Pid) // a line cut short may name any group
+	require.NoError(t, err)
+	h.close()
+	require.EqualError(t, tracked.Wait(), "signal: killed")
+	require.NoError(t, forgotten.Process.Signal(syscall.SIGTERM))
+	require.EqualError(t, forgotten.Wait(), "signal: terminated")
 }
 
 func TestEachJobGetsItsOwnSecret(t *testing.T) {

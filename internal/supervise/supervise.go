@@ -28,9 +28,9 @@ const (
 
 // Config describes one node's part of a job.
 type Config struct {
-	// Path is the program, and Args its arguments from the zeroth on.
-	Path string
-	Args []string
+	// Path is the program, and Args its arguments from the zeroth on. It starts in Dir, unless that is empty.
+	Path, Dir string
+	Args      []string
 	// Procs is the number of ranks on this node. Zero means one for each usable CPU.
 	Procs int
 	// Nodes is the number of supervisors, of which this is number Node. Zero means one. Node 0 serves the store.
