@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/lockstep-go/lockstep/internal/nettest"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
 	"github.com/lockstep-go/lockstep/pg/store"
 )
@@ -66,7 +67,7 @@ var kinds = map[string]opener{
 	},
 	"tcp": overTCP(func(*testing.T) store.TCPConfig { return store.TCPConfig{} }),
 	"tcp with secret and TLS": overTCP(func(t *testing.T) store.TCPConfig {
-		return store.TCPConfig{Secret: "sesame", TLS: selfSigned(t)}
+		return store.TCPConfig{Secret: "sesame", TLS: nettest.SelfSigned(t)}
 	}),
 }
 

@@ -2,10 +2,7 @@ package store_test
 
 import (
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/binary"
 	"io"
 	"net"
@@ -18,28 +15,15 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/lockstep-go/lockstep/internal/nettest"
 	"github.com/lockstep-go/lockstep/internal/peertest"
 	"github.com/lockstep-go/lockstep/pg/store"
 )
 
-// selfSigned returns a configuration that trusts only its own certificate, which is for 127.0.0.1.
-func selfSigned(t *testing.T) *tls.Config {
-	public, private, err := ed25519.GenerateKey(rand.Reader)
-	require.NoError(t, err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	require.NoError(t, err)
-	certificate, err := x509.ParseCertificate(der)
-	require.NoError(t, err)
-	roots := x509.NewCertPool()
-	roots.AddCert(certificate)
-	return &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}}}
-}
-
 func TestOnlyTrustedClientsGetIn(t *testing.T) {
-	ours := selfSigned(t)
+	ours := nettest.SelfSigned(t)
 	anonymous := &tls.Config{RootCAs: ours.RootCAs}
-	foreign := &tls.Config{RootCAs: ours.RootCAs, Certificates: selfSigned(t).Certificates}
+	foreign := &tls.Config{RootCAs: ours.RootCAs, Certificates: nettest.SelfSigned(t).Certificates}
 	for name, c := range map[string]struct {
 		server, client store.TCPConfig
 		want           string
@@ -50,7 +34,7 @@ func TestOnlyTrustedClientsGetIn(t *testing.T) {
 		"no TLS":              {store.TCPConfig{TLS: ours}, store.TCPConfig{}, "TLS"},
 		"no certificate":      {store.TCPConfig{TLS: ours}, store.TCPConfig{TLS: anonymous}, "TLS"},
 		"foreign certificate": {store.TCPConfig{TLS: ours}, store.TCPConfig{TLS: foreign}, "TLS"},
-		"foreign server":      {store.TCPConfig{TLS: selfSigned(t)}, store.TCPConfig{TLS: ours}, "certificate"},
+		"foreign server":      {store.TCPConfig{TLS: nettest.SelfSigned(t)}, store.TCPConfig{TLS: ours}, "certificate"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			address := serve(t, c.server).Addr().String()
