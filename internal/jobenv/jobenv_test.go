@@ -1,6 +1,7 @@
 package jobenv
 
 import (
+	"net/netip"
 	"os"
 	"strconv"
 	"strings"
@@ -136,6 +137,28 @@ func TestParseMaster(t *testing.T) {
 	for _, text := range []string{"", ":1", "node0:0", "node0:65536", "tcp://node0:1"} {
 		_, err := ParseMaster(text)
 		require.Error(t, err, text)
+	}
+}
+
+func TestOnlyAJobOfSeveralHostsListensEverywhere(t *testing.T) {
+	for _, c := range []struct{ resolved, unknown, manyHosts string }{
+		{"127.0.1.1", "127.0.1.1", ""},
+		{"::1 ::ffff:127.0.0.1", "127.0.0.1", ""},
+		{"127.0.1.1 fd00::7 10.0.0.7", "10.0.0.7", "10.0.0.7"},
+		{"127.0.1.1 fd00::7", "fd00::7", "fd00::7"},
+	} {
+		var addresses []netip.Addr
+		for text := range strings.FieldsSeq(c.resolved) {
+			addresses = append(addresses, netip.MustParseAddr(text))
+		}
+		require.Equal(t, c.unknown, listeningHost(addresses, false))
+		require.Equal(t, c.manyHosts, listeningHost(addresses, true))
+	}
+	for _, host := range []string{"localhost", "LocalHost.", "job.localhost", "localhost.localdomain", "localhost6", "ip6-localhost", "127.0.1.1"} {
+		require.True(t, Master{Host: host}.IsLoopback(), host)
+	}
+	for _, host := range []string{"node0", "notlocalhost", "localhost.example.com", "0.0.0.0"} {
+		require.False(t, Master{Host: host}.IsLoopback(), host)
 	}
 }
 

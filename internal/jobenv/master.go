@@ -3,11 +3,14 @@ package jobenv
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/lockstep-go/lockstep/pg/store"
@@ -37,10 +40,13 @@ func ParseMaster(text string) (Master, error) {
 
 func (m Master) String() string { return net.JoinHostPort(m.Host, strconv.Itoa(m.Port)) }
 
+// localhostPattern matches the names that mean loopback everywhere.
+var localhostPattern = regexp.MustCompile(`(?i)^((.+\.)?localhost|localhost[46]?(\.localdomain[46]?)?|ip6-(localhost|loopback))\.?$`)
+
 // IsLoopback reports whether the host is loopback by its very spelling, on whichever machine it is read.
 func (m Master) IsLoopback() bool {
 	address, _ := netip.ParseAddr(m.Host) // a name gives the zero address
-	return m.Host == "localhost" || address.IsLoopback()
+	return address.IsLoopback() || localhostPattern.MatchString(m.Host)
 }
 
 // IsName reports whether the host must be looked up, and so may mean different addresses on different machines.
@@ -49,25 +55,33 @@ func (m Master) IsName() bool {
 	return err != nil && !m.IsLoopback()
 }
 
-// Serve starts the store where the other hosts will look for it. That is the address asked for, with one exception:
-// many systems resolve their own name to loopback while others resolve it to an interface that cannot be told from
-// here. Such a name means all interfaces, provided that strangers are kept out or the user has opted out.
+// Serve starts the store where the other hosts will look for it. manyHosts says that the launcher has told of some.
 func (m Master) Serve(ctx context.Context, trust store.TCPConfig, manyHosts bool) (*store.Server, error) {
 	if m.IsName() {
 		addresses, err := resolvePatiently(ctx, m.Host)
 		if err != nil {
 			return nil, err
 		}
-		// Prefer an address that others can reach, and then IPv4, as the resolver's own choice would.
-		outward := slices.DeleteFunc(slices.Clone(addresses), netip.Addr.IsLoopback)
-		switch {
-		case len(outward) > 0:
-			m.Host = outward[max(0, slices.IndexFunc(outward, func(a netip.Addr) bool { return a.Unmap().Is4() }))].Unmap().String()
-		case manyHosts || trust != store.TCPConfig{}:
-			m.Host = ""
-		}
+		m.Host = listeningHost(addresses, manyHosts)
 	}
-	return store.Listen(m.String(), trust)
+	server, err := store.Listen(m.String(), trust)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = fmt.Errorf("%w: another program or job has the port, so give this job another MASTER_PORT or -master", err)
+	}
+	return server, err
+}
+
+// listeningHost picks one of a name's addresses: one that others can reach, and then IPv4, as the resolver would.
+//
+// Many systems resolve their own name to loopback, while others resolve it to an interface that cannot be told from
+// here. Only for a job that is known to have other hosts does such a name mean all interfaces.
+func listeningHost(addresses []netip.Addr, manyHosts bool) string {
+	if outward := slices.DeleteFunc(slices.Clone(addresses), netip.Addr.IsLoopback); len(outward) > 0 {
+		addresses = outward
+	} else if manyHosts {
+		return ""
+	}
+	return addresses[max(0, slices.IndexFunc(addresses, func(a netip.Addr) bool { return a.Unmap().Is4() }))].Unmap().String()
 }
 
 // CheckProtected lets a client foresee that Serve will refuse, and so spares it waiting for a store that never comes.

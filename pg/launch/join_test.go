@@ -2,8 +2,6 @@ package launch
 
 import (
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
@@ -11,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -22,6 +21,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/lockstep-go/lockstep/internal/nettest"
 	"github.com/lockstep-go/lockstep/internal/peertest"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/store"
@@ -163,6 +163,7 @@ func TestAddresses(t *testing.T) {
 	require.NoError(t, listener.Close())
 	for _, c := range []struct{ all, second, want string }{
 		{"MASTER_ADDR=::1", "", "[::1 ::1]"},
+		{"MASTER_ADDR=localhost LOCKSTEP_SECRET=sesame", "", "[127.0.0.1 127.0.0.1]"},
 		{"", "LOCKSTEP_ADDRESS=::1", "[127.0.0.1 ::1]"},
 		{"MASTER_ADDR=this-host.invalid LOCAL_WORLD_SIZE=2", "", "[127.0.0.1 127.0.0.1]"},
 	} {
@@ -233,12 +234,83 @@ func TestJoiningNamesWhatIsWrong(t *testing.T) {
 		`DeviceBackend is "x"`:  {Config{DeviceBackend: "x"}, 0, plainEnv(t, 2), pg.ErrInvalid},
 		"Connectors is nil":     {Config{Connectors: []pg.Connector{nil}}, 0, plainEnv(t, 2), pg.ErrInvalid},
 		"timeout is negative":   {Config{Timeout: -1}, 0, plainEnv(t, 2), pg.ErrInvalid},
+		"MaxRestarts (-1)":      {Config{MaxRestarts: -1}, 0, plainEnv(t, 2), pg.ErrInvalid},
 		"rank 0 did not answer": {brief, 1, plainEnv(t, 2), pg.ErrTimeout},
 	} {
 		_, err := joinAs(t.Context(), c.config, c.rank, c.env)
 		require.ErrorContains(t, err, want)
 		require.ErrorIs(t, err, c.class)
 	}
+}
+
+func TestAPortInUse(t *testing.T) {
+	taken, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer taken.Close()
+	_, err = joinAs(t.Context(), Config{}, 0, plainEnv(t, 2)+fmt.Sprint("MASTER_PORT=", taken.Addr().(*net.TCPAddr).Port))
+	require.ErrorContains(t, err, "another MASTER_PORT")
+}
+
+// deadline is a context whose time is up when the test says so.
+type deadline struct {
+	context.Context
+	passed chan struct{}
+}
+
+func (d deadline) Done() <-chan struct{} { return d.passed }
+
+func (d deadline) Err() error {
+	select {
+	case <-d.passed:
+		return context.DeadlineExceeded
+	default:
+		return nil
+	}
+}
+
+// awaitKey returns once the store at address has a key that ends so.
+func awaitKey(t *testing.T, address, suffix string) {
+	client, err := store.Dial(t.Context(), address, store.TCPConfig{})
+	if !assert.NoError(t, err) {
+		return
+	}
+	defer client.Close()
+	assert.Eventually(t, func() bool {
+		keys, _ := client.List(t.Context())
+		return slices.ContainsFunc(keys, func(key string) bool { return strings.HasSuffix(key, suffix) })
+	}, time.Minute, time.Millisecond)
+}
+
+func TestARankThatOutwaitsRankZeroStillNamesTheAbsentee(t *testing.T) {
+	port := freePort(t)
+	env, early := plainEnv(t, 3)+"MASTER_PORT="+port, deadline{context.Background(), make(chan struct{})}
+	eachRank(3, func(rank int) {
+		if rank == 2 {
+			awaitKey(t, "127.0.0.1:"+port, "/member/0")
+			awaitKey(t, "127.0.0.1:"+port, "/member/1")
+			close(early.passed)
+			return
+		}
+		_, err := joinAs([]context.Context{early, t.Context()}[rank], Config{}, rank, env)
+		assert.ErrorIs(t, err, pg.ErrTimeout)
+		assert.ErrorContains(t, err, "rank 2 did not join")
+	})
+}
+
+func TestRankZeroDiesWhileTheOthersJoin(t *testing.T) {
+	server, err := store.Listen("127.0.0.1:0", store.TCPConfig{})
+	require.NoError(t, err)
+	env := plainEnv(t, 2) + fmt.Sprint("MASTER_PORT=", server.Addr().(*net.TCPAddr).Port)
+	eachRank(2, func(rank int) {
+		if rank == 0 {
+			awaitKey(t, server.Addr().String(), ticketsKey)
+			assert.NoError(t, server.Close())
+			return
+		}
+		_, err := joinAs(t.Context(), Config{}, rank, env)
+		assert.ErrorIs(t, err, pg.ErrPeerLost)
+		assert.ErrorContains(t, err, "rank 0 has gone")
+	})
 }
 
 func TestRanksThatWereSetUpDifferently(t *testing.T) {
@@ -257,15 +329,11 @@ func TestRanksThatWereSetUpDifferently(t *testing.T) {
 }
 
 func TestMutualTLSFromFiles(t *testing.T) {
-	public, private, err := ed25519.GenerateKey(nil)
-	require.NoError(t, err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	require.NoError(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(private)
+	pair := nettest.SelfSigned(t).Certificates[0]
+	key, err := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
 	require.NoError(t, err)
 	t.Chdir(t.TempDir())
-	require.NoError(t, os.WriteFile("cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}), 0o600))
+	require.NoError(t, os.WriteFile("cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]}), 0o600))
 	require.NoError(t, os.WriteFile("key.pem", pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), 0o600))
 
 	plain := plainEnv(t, 2)

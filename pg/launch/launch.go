@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -72,14 +73,23 @@ type Locator interface {
 // call for its own.
 var ran atomic.Bool
 
+// How the process started. Copies start the same way, since they too run the code before Run, which may shift the
+// arguments, change the folder or clear the environment.
+var (
+	startArgs     = slices.Clone(os.Args)
+	startDir, _   = os.Getwd() // failing that, the current one
+	startedAsRank = os.Getenv(jobenv.RestartVariable) != ""
+)
+
 // Run calls rank once in each rank's process, with a group that it closes afterwards.
 //
 // If a launcher started this process, Run joins that job and returns what rank returns. An error or a panic in rank
 // aborts the group, so that the other ranks learn the cause.
 //
-// Otherwise Run starts c.Procs copies of the running program, with the same arguments and no standard input, and does
-// not call rank itself. It passes their output through and signals on, and returns the first real failure once they
-// have all ended. When ctx ends they get SIGTERM.
+// Otherwise Run starts c.Procs copies of the running program, and does not call rank itself. They have the arguments
+// and the folder with which this process started, its present environment, and no standard input. Run passes their
+// output through and signals on, and returns the first real failure once they have all ended. That error has the
+// text of the rank's, but cannot wrap it. When ctx ends they get SIGTERM.
 //
 // The code before and after Run therefore runs in every one of these processes, the first included. Anything that
 // should happen once belongs in rank, on rank 0.
@@ -98,6 +108,8 @@ func Run(ctx context.Context, c Config, rank func(context.Context, *pg.Group) er
 	switch {
 	case alone && testing.Testing():
 		return invalid(errors.New("copies of a test binary would each run all its tests: use package pgtest"))
+	case alone && startedAsRank:
+		return invalid(errors.New("the program has unset RANK and the launcher's other variables, so its copies would start copies without end"))
 	case alone && p.locator() != nil && c.Procs != 1:
 		return invalid(fmt.Errorf("the %s backend finds its own ranks: start the program with that library's launcher", p.group.Backend.Name()))
 	case ran.Swap(true):
@@ -115,7 +127,7 @@ func superviseCopies(ctx context.Context, c Config, p plan) error {
 	program, err := os.Executable()
 	if err == nil {
 		err = supervise.Run(ctx, supervise.Config{
-			Path: program, Args: os.Args, Procs: c.Procs, Trust: p.trust,
+			Path: program, Dir: changedDir(), Args: startArgs, Procs: c.Procs, Trust: p.trust,
 			MaxRestarts: c.MaxRestarts, MinRanks: c.MinProcs, Grace: c.Grace,
 			Stdout: os.Stdout, Stderr: os.Stderr,
 		})
@@ -124,6 +136,18 @@ func superviseCopies(ctx context.Context, c Config, p plan) error {
 		return fmt.Errorf("launch: %w", err)
 	}
 	return nil
+}
+
+// changedDir returns the folder in which the process started, if it has left it. Otherwise copies inherit it, which
+// works even if it has been renamed or lies below a folder that they may not enter.
+func changedDir() string {
+	if dir, _ := os.Getwd(); dir == startDir {
+		return ""
+	}
+	if _, err := os.Stat(startDir); err != nil {
+		return ""
+	}
+	return startDir
 }
 
 func runRank(ctx context.Context, p plan, rank func(context.Context, *pg.Group) error) (err error) {

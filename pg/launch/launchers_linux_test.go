@@ -14,7 +14,7 @@ import (
 
 // isolated runs a command in a network namespace of its own, since these launchers listen on every interface.
 func isolated(t *testing.T, args ...string) []string {
-	if output, err := exec.Command("unshare", "--net", "--mount", "ip", "link", "add", "a", "type", "veth", "peer", "b").CombinedOutput(); err != nil {
+	if output, err := exec.Command("unshare", "--net", "--mount", "ip", "link", "add", "near", "type", "veth", "peer", "far").CombinedOutput(); err != nil {
 		peertest.Missing(t, "cannot make network namespaces: "+err.Error()+": "+string(output))
 	}
 	const setUp = `set -e; ip link set lo up; ip link add near type veth peer far
@@ -61,6 +61,22 @@ unshare --net --mount sh -ec 'echo >made; read -r _ <moved; mount --bind hosts1 
 	ip link set lo up; ip address add 10.99.0.2/24 dev far; ip link set far up; RANK=1 exec "$0"' "$0" &
 read -r _ <made; ip link set far netns $!; echo >moved
 RANK=0 "$0"; wait $!`
-	env := []string{"WORLD_SIZE=2", "MASTER_ADDR=first", "MASTER_PORT=29500", "LOCKSTEP_SECRET=sesame", "LOCKSTEP_BACKEND=tcp"}
+	env := []string{"WORLD_SIZE=2", "LOCAL_WORLD_SIZE=1", "MASTER_ADDR=first", "MASTER_PORT=29500", "LOCKSTEP_SECRET=sesame", "LOCKSTEP_BACKEND=tcp"}
 	start(t, append(env, isolated(t, "sh", "-c", script, p.worker, dir)...)...).succeedsWith("sum 3\n", 2)
+}
+
+// testNameOfOneHost has that name in a job whose hosts nobody has counted.
+func (p programs) testNameOfOneHost(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "hosts"), []byte("127.0.1.1 first\n"), 0o600))
+	const script = `set -e; cd "$1"; mount --bind hosts /etc/hosts; RANK=0 "$0" & read -r _; ss -Hltn; RANK=1 "$0"; wait $!`
+	env := []string{"WORLD_SIZE=2", "MASTER_ADDR=first", "MASTER_PORT=29500", "LOCKSTEP_SECRET=sesame"}
+	j := prepare(t, append(env, isolated(t, "sh", "-c", script, p.worker, dir)...)...)
+	proceed, err := j.cmd.StdinPipe()
+	require.NoError(t, err)
+	require.NoError(t, j.cmd.Start())
+	j.await("MASTER_ADDR means loopback here", 1)
+	_, err = proceed.Write([]byte("\n"))
+	require.NoError(t, err)
+	require.Regexp(t, `LISTEN .* 127\.0\.1\.1:29500 `, j.succeedsWith("sum 3\n", 2))
 }

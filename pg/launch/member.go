@@ -4,26 +4,16 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/lockstep-go/lockstep/internal/auth"
 	"github.com/lockstep-go/lockstep/internal/jobenv"
-	"github.com/lockstep-go/lockstep/internal/ranks"
 	"github.com/lockstep-go/lockstep/internal/supervise"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/store"
 )
-
-// spentKey marks a store of rank 0's whose job is complete, and which will go away with it.
-const spentKey = "lockstep/spent"
 
 // failedLinger is how long a store of rank 0's outlasts a failure, so that Close never waits long for a stuck rank.
 const failedLinger = time.Second
@@ -49,6 +39,7 @@ func (m *member) join(ctx context.Context) (*pg.Group, error) {
 	}
 	err = m.explain(ctx, err)
 	m.report(err, err)
+	m.announce(err)
 	_ = m.leave(err) // the first error is the one that matters
 	return nil, err
 }
@@ -65,23 +56,20 @@ func (m *member) connect(ctx context.Context) (*pg.Group, error) {
 		return nil, err
 	}
 	m.store = client
-	if m.job.Launcher != jobenv.Lockstep {
-		return m.formGroup(ctx, client)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	absentee := make(chan error, 1)
+	forming, cancel := context.WithCancel(ctx)
+	news := make(chan error, 1)
 	go func() {
-		lost := supervise.AwaitAbsentee(ctx, client, m.job.Restarts)
-		if absentee <- lost; lost != nil {
+		bad := m.awaitBadNews(forming)
+		if news <- bad; bad != nil {
 			cancel()
 		}
 	}()
-	group, err := m.formGroup(ctx, client)
+	group, err := m.formGroup(forming, client)
 	cancel()
-	if lost := <-absentee; lost != nil && err != nil {
-		return nil, lost
+	if bad := <-news; err != nil {
+		return nil, cmp.Or(bad, m.rankZeroGone(ctx, err), err)
 	}
-	return group, err
+	return group, nil
 }
 
 func (m *member) formGroup(ctx context.Context, client *store.Client) (*pg.Group, error) {
@@ -155,129 +143,6 @@ func (m *member) endJoining() {
 		undo()
 	}
 	m.untilJoined = nil
-}
-
-// reachStore connects to the job's store, which rank 0 first starts if the launcher has none.
-func (m *member) reachStore(ctx context.Context) (_ *store.Client, err error) {
-	master := m.job.Master
-	if master == (jobenv.Master{}) {
-		return m.reachStoreByFile(ctx)
-	}
-	if m.job.Served {
-		return store.Dial(ctx, master.String(), m.trust)
-	}
-	if m.job.OneHost() && master.IsName() && m.trust.TLS == nil {
-		master.Host = "127.0.0.1"
-	}
-	manyHosts := m.job.LocalSize > 0 && !m.job.OneHost()
-	if m.job.Rank == 0 {
-		m.server, err = master.Serve(ctx, m.trust, manyHosts)
-	} else {
-		err = master.CheckProtected(ctx, m.trust, manyHosts)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return dialFresh(ctx, master.String(), m.trust)
-}
-
-// dialFresh passes over the store of an earlier job that has yet to give up the port.
-func dialFresh(ctx context.Context, address string, trust store.TCPConfig) (*store.Client, error) {
-	const allowedHangUps = 2 // as from that store while it closes
-	for delay, hangUps := 50*time.Millisecond, 0; ; delay = min(2*delay, time.Second) {
-		client, err := store.Dial(ctx, address, trust)
-		if err == nil {
-			var spent bool
-			if spent, err = client.Check(ctx, spentKey); err == nil && !spent {
-				return client, nil
-			}
-			client.Close()
-		}
-		if err != nil {
-			if hangUps++; hangUps > allowedHangUps || ctx.Err() != nil || errors.Is(err, auth.ErrDenied) {
-				return nil, err
-			}
-		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
-			return nil, fmt.Errorf("%w: %w", cmp.Or(err, fmt.Errorf("the store at %s belongs to a job that has all its ranks", address)), ctx.Err())
-		}
-	}
-}
-
-// reachStoreByFile is for a launcher that gives no address to the ranks of one host. Rank 0 picks a port and a secret,
-// and passes them on through a private file, which it removes once all have joined.
-func (m *member) reachStoreByFile(ctx context.Context) (*store.Client, error) {
-	path := filepath.Join(os.TempDir(), fmt.Sprintf("lockstep-%d-%.8x", os.Getuid(), sha256.Sum256([]byte(m.job.ID))))
-	file, err := store.OpenFile(ctx, path)
-	if err != nil {
-		return nil, err
-	}
-	m.untilJoined = append(m.untilJoined, func() { file.Close() })
-	var directions string
-	if m.job.Rank == 0 {
-		m.untilJoined = append(m.untilJoined, func() { os.Remove(path); os.Remove(path + ".lock") })
-		secret := rand.Text()
-		if m.server, err = store.Listen("127.0.0.1:0", store.TCPConfig{Secret: secret}); err != nil {
-			return nil, err
-		}
-		directions = m.server.Addr().String() + " " + secret
-	}
-	if directions, err = m.hearRankZero(ctx, file, directions); err != nil {
-		return nil, err
-	}
-	address, secret, _ := strings.Cut(directions, " ")
-	m.group.Secret = cmp.Or(m.group.Secret, secret)
-	return store.Dial(ctx, address, store.TCPConfig{Secret: secret})
-}
-
-// address picks where this rank listens: the address from which it reached the store, since the others got there too.
-// If that is loopback only because the master's name is so on its own host, it is where the others reached the store.
-func (m *member) address(ctx context.Context, client *store.Client, keys store.Store) (netip.Addr, error) {
-	own := cmp.Or(m.group.Address, client.LocalAddr())
-	control, err := store.NewControl(keys, m.job.Rank, m.job.Size)
-	if err != nil {
-		return own, err
-	}
-	if m.job.OneHost() && m.job.Served && !m.group.Address.IsValid() && !own.IsLoopback() {
-		own = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	}
-	root := m.job.Rank
-	if m.job.OneHost() || m.group.Address.IsValid() || !own.IsLoopback() {
-		root = (root + 1) % m.job.Size // tell, but do not wait to hear
-	}
-	reached, err := control.Gather(ctx, "reached", []byte(client.RemoteAddr().String()), root)
-	for _, text := range reached {
-		if remote, _ := netip.ParseAddr(string(text)); m.job.Size > 1 && remote.IsValid() && !remote.IsLoopback() {
-			return remote, nil
-		}
-	}
-	return own, err
-}
-
-// explain gives an error of joining its class, and names the ranks that were waited for.
-func (m *member) explain(ctx context.Context, err error) error {
-	if _, classed := errors.AsType[*pg.Error](err); classed || errors.Is(err, pg.ErrInvalid) {
-		return err
-	}
-	failure := &pg.Error{Class: pg.ErrAborted, Op: fmt.Sprintf("join as rank %d of %d", m.job.Rank, m.job.Size), Reason: err.Error(), Cause: err}
-	if m.locator() != nil {
-		failure.Op = "join over " + m.group.Backend.Name()
-	}
-	missing, incomplete := errors.AsType[*store.MissingError](err)
-	switch {
-	case errors.Is(err, store.ErrUnprotected) || errors.Is(err, auth.ErrDenied):
-		failure.Class = pg.ErrInvalid
-	case !errors.Is(ctx.Err(), context.DeadlineExceeded):
-	case incomplete:
-		failure.Class, failure.Ranks, failure.Reason = pg.ErrTimeout, missing.Ranks, ranks.Name(missing.Ranks)+" did not join"
-	case m.job.Rank != 0 && (m.store != nil || !m.job.Served):
-		failure.Class, failure.Ranks, failure.Reason = pg.ErrTimeout, []int{0}, "rank 0 did not answer: "+failure.Reason
-	default:
-		failure.Class = pg.ErrTimeout
-	}
-	return failure
 }
 
 // report tells Lockstep's supervisor how this rank ends: with err, and with its group in that state.

@@ -38,6 +38,7 @@ func TestProcesses(t *testing.T) {
 		"Survivors": p.testSurvivors, "Signals": p.testSignals, "LauncherKilled": p.testLauncherKilled,
 		"Terminal": p.testTerminal, "Refusals": p.testRefusals, "Nodes": p.testNodes, "Lifeline": p.testLifeline,
 		"Torchrun": p.testTorchrun, "Mpirun": p.testMpirun, "NameOnLoopback": p.testNameOnLoopback,
+		"NameOfOneHost": p.testNameOfOneHost, "CodeBeforeRun": p.testCodeBeforeRun,
 	} {
 		parallel(t, name, test)
 	}

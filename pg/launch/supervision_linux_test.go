@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -35,6 +36,11 @@ func (p programs) testSuccess(t *testing.T) {
 	first := start(t, "RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", address, p.worker)
 	start(t, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", address, p.worker).succeedsWith(limits(2), 1)
 	first.succeedsWith("sum 3\n", 1)
+}
+
+func (p programs) testCodeBeforeRun(t *testing.T) {
+	start(t, p.worker, "-procs", "2", "-chdir", "testdata").succeedsWith("sum 3\n", 2)
+	require.Contains(t, start(t, p.worker, "-procs", "1", "-clearenv").ends(1), "copies without end")
 }
 
 func firstCPU(t *testing.T) (cpu int) {
@@ -181,13 +187,20 @@ func (p programs) testTerminal(t *testing.T) {
 	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|syscall.O_NOCTTY, 0)
 	require.NoError(t, err)
 
-	j := prepare(t, p.worker)
+	j := prepare(t, "env", "--default-signal", p.worker, "-hold", "plain")
 	j.cmd.Stdin, j.cmd.Stdout, j.cmd.Stderr = terminal, terminal, terminal
 	j.cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	require.NoError(t, j.cmd.Start())
 	require.NoError(t, terminal.Close())
-	_, _ = io.Copy(j, screen) // which ends in an error once nobody has the terminal open
-	j.succeedsWith("terminal=true", 3)
+	var copying sync.WaitGroup
+	copying.Go(func() { _, _ = io.Copy(j, screen) }) // which ends in an error once nobody has the terminal open
+	j.await("holding", 3)
+	_, err = screen.WriteString("\x03") // Ctrl-C
+	require.NoError(t, err)
+	copying.Wait()
+	output := j.ends(1)
+	require.Equal(t, 3, strings.Count(output, "terminal=true"), output)
+	require.Regexp(t, `stopped by a signal \(interrupt\): rank . was ended by signal 2`, output)
 }
 
 func (p programs) testRefusals(t *testing.T) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/lockstep-go/lockstep/pg/store"
@@ -29,6 +31,27 @@ func ExampleListen() {
 	// Output:
 	// 3 <nil>
 	// [run7/epochs] <nil>
+}
+
+func ExampleOpenFile() {
+	ctx := context.Background()
+	dir, err := os.MkdirTemp("", "job")
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer os.RemoveAll(dir)
+
+	for range 2 { // as two processes would
+		file, err := store.OpenFile(ctx, filepath.Join(dir, "store"))
+		if err != nil {
+			log.Fatal(err)
+		}
+		fmt.Println(file.Add(ctx, "arrivals", 1))
+		file.Close()
+	}
+	// Output:
+	// 1 <nil>
+	// 2 <nil>
 }
 
 func ExampleControl() {

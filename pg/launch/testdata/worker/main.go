@@ -20,12 +20,14 @@ import (
 )
 
 var (
-	fault  = flag.String("fault", "", "what the victim does: error, panic, exit, kill, stop or leave")
-	victim = flag.Int("victim", 1, "the rank at fault")
-	once   = flag.String("once", "", "a file that the fault creates, and that then prevents it")
-	hold   = flag.String("hold", "", "start a child and wait: save (on SIGTERM), deaf (to SIGTERM) or plain")
-	shrink = flag.Bool("shrink", false, "carry on without a lost rank")
-	twice  = flag.Bool("twice", false, "call Run twice")
+	fault    = flag.String("fault", "", "what the victim does: error, panic, exit, kill, stop or leave")
+	victim   = flag.Int("victim", 1, "the rank at fault")
+	once     = flag.String("once", "", "a file that the fault creates, and that then prevents it")
+	hold     = flag.String("hold", "", "start a child and wait: save (on SIGTERM), deaf (to SIGTERM) or plain")
+	shrink   = flag.Bool("shrink", false, "carry on without a lost rank")
+	twice    = flag.Bool("twice", false, "call Run twice")
+	chdir    = flag.String("chdir", "", "a folder to enter before Run")
+	clearenv = flag.Bool("clearenv", false, "clear the environment before Run")
 )
 
 func main() {
@@ -35,6 +37,15 @@ func main() {
 	flag.IntVar(&c.MinProcs, "min-procs", 0, "")
 	flag.DurationVar(&c.Grace, "grace", 0, "")
 	flag.Parse()
+	os.Args = os.Args[:1] // as a program does that passes the rest to a subcommand
+	if *clearenv {
+		os.Clearenv()
+	}
+	if *chdir != "" {
+		if err := os.Chdir(*chdir); err != nil {
+			panic(err)
+		}
+	}
 	err := launch.Run(context.Background(), c, rank)
 	if err == nil && *twice && os.Getenv("RANK") == "" {
 		err = launch.Run(context.Background(), c, rank)

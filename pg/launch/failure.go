@@ -1,0 +1,103 @@
+package launch
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/lockstep-go/lockstep/internal/auth"
+	"github.com/lockstep-go/lockstep/internal/jobenv"
+	"github.com/lockstep-go/lockstep/internal/ranks"
+	"github.com/lockstep-go/lockstep/internal/supervise"
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/store"
+)
+
+// gaveUpKey holds a verdict. Without it, the ranks that did come would see only that the store has gone.
+const gaveUpKey = "lockstep/gave up"
+
+// A verdict is why a rank 0 that serves the store could not join.
+type verdict struct {
+	Class, Reason string
+	Ranks         []int
+}
+
+// announce tells the ranks in this rank's store, if it serves one, why the joining has failed.
+func (m *member) announce(err error) {
+	if m.server == nil || m.store == nil {
+		return
+	}
+	v := verdict{pg.ErrAborted.Error(), "rank 0 gave up: " + err.Error(), []int{0}}
+	if failure, ok := errors.AsType[*pg.Error](err); ok && len(failure.Ranks) > 0 {
+		v = verdict{failure.Class.Error(), failure.Reason, failure.Ranks}
+	}
+	encoded, _ := json.Marshal(v) // it has only plain fields
+	ctx, cancel := context.WithTimeout(context.Background(), failedLinger)
+	defer cancel()
+	_ = m.store.MultiSet(ctx, map[string][]byte{gaveUpKey: encoded, spentKey: nil}) // failing that, they name rank 0
+}
+
+func (m *member) guestOfRankZero() bool { return !m.job.Served && m.job.Rank != 0 }
+
+func (m *member) joinOp() string { return fmt.Sprintf("join as rank %d of %d", m.job.Rank, m.job.Size) }
+
+// awaitBadNews returns a *pg.Error if whoever serves the store says that the group cannot form, and otherwise nil.
+func (m *member) awaitBadNews(ctx context.Context) error {
+	if m.job.Launcher == jobenv.Lockstep {
+		return supervise.AwaitAbsentee(ctx, m.store, m.job.Restarts)
+	}
+	if !m.guestOfRankZero() {
+		return nil
+	}
+	var v verdict
+	if encoded, err := m.store.Get(ctx, gaveUpKey); err != nil || json.Unmarshal(encoded, &v) != nil {
+		return nil
+	}
+	failure := &pg.Error{Class: pg.ErrAborted, Op: m.joinOp(), Ranks: v.Ranks, Reason: v.Reason}
+	for _, class := range []error{pg.ErrTimeout, pg.ErrMismatch, pg.ErrPeerLost} {
+		if class.Error() == v.Class {
+			failure.Class = class
+		}
+	}
+	return failure
+}
+
+// rankZeroGone returns a *pg.Error if cause names nobody and rank 0 has gone with its store, and otherwise nil.
+func (m *member) rankZeroGone(ctx context.Context, cause error) error {
+	if failure, ok := errors.AsType[*pg.Error](cause); !m.guestOfRankZero() || ok && len(failure.Ranks) > 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	_, err := m.store.Check(ctx, gaveUpKey)
+	if err == nil || ctx.Err() != nil {
+		return nil
+	}
+	return &pg.Error{Class: pg.ErrPeerLost, Op: m.joinOp(), Ranks: []int{0}, Reason: "rank 0 has gone, with its store: " + err.Error(), Cause: err}
+}
+
+// explain gives an error of joining its class, and names the ranks that were waited for.
+func (m *member) explain(ctx context.Context, err error) error {
+	if _, classed := errors.AsType[*pg.Error](err); classed || errors.Is(err, pg.ErrInvalid) {
+		return err
+	}
+	failure := &pg.Error{Class: pg.ErrAborted, Op: m.joinOp(), Reason: err.Error(), Cause: err}
+	if m.locator() != nil {
+		failure.Op = "join over " + m.group.Backend.Name()
+	}
+	missing, incomplete := errors.AsType[*store.MissingError](err)
+	switch {
+	case errors.Is(err, store.ErrUnprotected) || errors.Is(err, auth.ErrDenied):
+		failure.Class = pg.ErrInvalid
+	case !errors.Is(ctx.Err(), context.DeadlineExceeded):
+	case incomplete:
+		failure.Class, failure.Ranks, failure.Reason = pg.ErrTimeout, missing.Ranks, ranks.Name(missing.Ranks)+" did not join"
+	case m.job.Rank != 0 && (m.store != nil || !m.job.Served):
+		failure.Class, failure.Ranks, failure.Reason = pg.ErrTimeout, []int{0}, "rank 0 did not answer: "+failure.Reason
+	default:
+		failure.Class = pg.ErrTimeout
+	}
+	return failure
+}
