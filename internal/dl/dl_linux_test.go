@@ -4,6 +4,8 @@ package dl_test
 
 import (
 	"errors"
+	"fmt"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -39,6 +41,20 @@ func TestErrorSaysWhatWasTriedAndWhatToDo(t *testing.T) {
 	for _, part := range []string{"Absent", `"` + absent + `"`, absent + ".1", "No such file", "set " + variable} {
 		assert.ErrorContains(t, err, part)
 	}
+}
+
+func TestConcurrentFailuresKeepTheirOwnMessages(t *testing.T) {
+	var loaders sync.WaitGroup
+	for i := range 32 {
+		loaders.Go(func() {
+			name := fmt.Sprint(absent, ".", i)
+			for range 30 {
+				_, err := dl.Open(dl.Search{What: "Absent", Path: name})
+				assert.ErrorContains(t, err, `"`+name+`" (cannot open shared object file`)
+			}
+		})
+	}
+	loaders.Wait()
 }
 
 func TestUsersChoiceHasNoFallback(t *testing.T) {

@@ -2,11 +2,18 @@
 
 package dl
 
-import "github.com/ebitengine/purego"
+import (
+	"runtime"
+
+	"github.com/ebitengine/purego"
+)
 
 var errPlatform error
 
+// open and lookup keep to one thread, since purego asks dlerror, which is the thread's own, in a second call.
 func open(name string, global bool) (uintptr, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	scope := purego.RTLD_LOCAL
 	if global {
 		scope = purego.RTLD_GLOBAL
@@ -14,6 +21,10 @@ func open(name string, global bool) (uintptr, error) {
 	return purego.Dlopen(name, purego.RTLD_NOW|scope)
 }
 
-func lookup(handle uintptr, name string) (uintptr, error) { return purego.Dlsym(handle, name) }
+func lookup(handle uintptr, name string) (uintptr, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return purego.Dlsym(handle, name)
+}
 
 func register(fn any, address uintptr) { purego.RegisterFunc(fn, address) }
