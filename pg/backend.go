@@ -58,8 +58,10 @@ type Allocator interface {
 }
 
 // A Monitor is a Backend that knows what its peers are doing. Its Do must pass every rank's Signature
-// through Compare before it writes a buffer or succeeds. Both methods may be called from any goroutine.
+// through Compare before it writes a buffer or succeeds. The methods may be called from any goroutine, also after Close.
 type Monitor interface {
+	// Failure returns, without waiting, the abort or death that the backend has learnt of, even between calls, or nil.
+	Failure() *Error
 	// Laggards returns the ranks that hold up the Do that is running or has just failed,
 	// leaving out those that only wait for another.
 	Laggards() []int

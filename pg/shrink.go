@@ -20,6 +20,7 @@ import (
 // The new group must be closed, and so must g.
 func (g *Group) Shrink(ctx context.Context) (*Group, error) {
 	k := g.core
+	k.heed()
 	failure := k.failure.Load()
 	switch {
 	case ctx == nil:

@@ -36,6 +36,7 @@ func (k *core) watch() {
 			last, stuck, warned = now, 0, false
 			continue
 		}
+		k.heed()
 		// Time during which this process was itself suspended is no fault of the others.
 		stuck += min(slept, time.Second)
 		switch timeout = time.Duration(k.timeout.Load()); {
@@ -48,6 +49,17 @@ func (k *core) watch() {
 		case running && !warned && stuck >= min(warnAfter, timeout/2):
 			warned = true
 			k.warn(&signature, stuck, timeout)
+		}
+	}
+}
+
+// heed fails the group if a backend knows of a failure, which a call that waits elsewhere would never meet.
+func (k *core) heed() {
+	for _, backend := range k.backends {
+		if monitor, ok := backend.(Monitor); ok {
+			if failure := monitor.Failure(); failure != nil {
+				_ = k.fail(failure)
+			}
 		}
 	}
 }

@@ -163,6 +163,9 @@ func (b *Backend) Verdict(ctx context.Context, enough <-chan struct{}, symptom e
 // Post implements pg.Messenger.
 func (b *Backend) Post(ops []pg.Op) pg.Pending { return b.Mesh.Post(ops) }
 
+// Failure implements pg.Monitor.
+func (b *Backend) Failure() *pg.Error { return b.Mesh.Err() }
+
 // Laggards implements pg.Monitor.
 func (b *Backend) Laggards() []int { return b.Mesh.Laggards() }
 

@@ -254,6 +254,8 @@ func (b *backend) Laggards() []int {
 	return b.control.Laggards()
 }
 
+func (b *backend) Failure() *pg.Error { return b.control.Failure() }
+
 func (b *backend) Alive() []int { return b.control.Alive() }
 
 func (b *backend) Abort(err *pg.Error) {

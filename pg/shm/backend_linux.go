@@ -133,6 +133,7 @@ func (b *backend) Do(ctx context.Context, call *pg.Call) error {
 
 func (b *backend) Post(ops []pg.Op) pg.Pending { return b.mesh.Post(ops) }
 func (b *backend) Abort(err *pg.Error)         { b.mesh.Abort(err) }
+func (b *backend) Failure() *pg.Error          { return b.mesh.Err() }
 func (b *backend) Alive() []int                { return b.mesh.Alive() }
 
 func (b *backend) Close() error {
