@@ -16,7 +16,7 @@ func (m *Model) Join(ctx context.Context) error {
 	if err := m.checkOpen(); err != nil {
 		return err
 	}
-	m.ran, m.next = "", batch{}
+	m.ran, m.next, m.othersJoined = "", batch{}, false
 	if m.graph != nil {
 		m.copyScalarsIn()
 		defer m.copyScalarsOut()

@@ -36,6 +36,8 @@ type Model struct {
 	stopping  bool
 	staleHint bool // a Join has left the solvers' state as it was
 	closed    bool
+
+	othersJoined bool // in the last step, and since
 }
 
 var _ gorgonia.VM = (*Model)(nil)

@@ -153,7 +153,7 @@ func (m *Model) pass(ctx context.Context, kind passKind, compute func(*reducer.P
 	if err != nil || kind == accumulating {
 		return m.stepFailed(err)
 	}
-	m.unused, m.stopping = result.Unused, result.Stop
+	m.unused, m.stopping, m.othersJoined = result.Unused, result.Stop, len(result.Active) < m.group.Size()
 	if result.Rebuilt {
 		m.findGradients()
 	}

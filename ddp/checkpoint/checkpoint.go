@@ -1,0 +1,124 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp"
+	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/ddp/internal/loan"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// Save writes s to the file that rank 0 names, and makes its folder if need be. Whatever goes wrong, a file that was
+// there is either untouched or replaced by a whole new one. Under hooks.LocalSGD it first averages the weights.
+//
+// All ranks call it, after the solver's step, and get the same error; unless that is the group's own, the group stays
+// usable. It may take longer than the group's timeout.
+func Save(ctx context.Context, g *pg.Group, path string, s State) error {
+	return wrap(save(ctx, g, s, func(tensors []tensor, p pulse) error {
+		if path == "" {
+			return invalidf("the path is empty")
+		}
+		return writing(path, writeFile(path, tensors, p))
+	}))
+}
+
+func save(ctx context.Context, g *pg.Group, s State, write func([]tensor, pulse) error) error {
+	b, err := bindAll(ctx, g, s, "save")
+	if err != nil {
+		return err
+	}
+	tensors, err := b.gather(ctx)
+	if err != nil {
+		return err
+	}
+	return onRoot(ctx, g, 0, func(p pulse) error { return write(tensors, p) })
+}
+
+func writing(path string, err error) error {
+	if err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	return nil
+}
+
+// Load restores s from the file that rank 0 names or, if that is a [Config.Dir], from its newest checkpoint. The file
+// must hold just what s has, but may come from any number of ranks.
+//
+// All ranks call it, between steps and outside an epoch's loop, and get the same error. [ErrDamaged],
+// [ErrIncompatible] and fs.ErrNotExist leave s as it was, and the group usable.
+func Load(ctx context.Context, g *pg.Group, path string, s State) error {
+	b, err := bindAll(ctx, g, s, "load")
+	if err == nil {
+		err = b.load(ctx, path)
+	}
+	return wrap(err)
+}
+
+// LoadWeights reads the weights of params from a file or a folder, as for inference or fine-tuning. It needs no group.
+// model is a key of [State.Models], or empty for [State.Model]. An error leaves everything as it was.
+//
+// Parameters are found by name, must have values to overwrite, and may be fewer than were saved. The BatchNorm layers
+// of their graph, in the order in which they were made, get the statistics of the model's first layers. Make a tape
+// machine with gorgonia.EvalMode, since any other resets those.
+func LoadWeights(path, model string, params gorgonia.Nodes) error {
+	model = cmp.Or(model, mainModel)
+	wanted, err := weightTensors(model, params)
+	if err != nil {
+		return wrap(err)
+	}
+	layouts, needed := make([]layout, len(wanted)), map[string]bool{}
+	for i, t := range wanted {
+		layouts[i], needed[t.name] = t.layout, true
+	}
+	return wrap(readFile(path, func() error { return nil }, func(file pacedFile, all []stored) (err error) {
+		if !slices.ContainsFunc(all, func(s stored) bool { return strings.HasPrefix(s.name, model+weightsPart) }) {
+			return errorf(ErrIncompatible, "it has no model named %q", model)
+		}
+		if err := requireAll(layouts, layoutsOf(all)); err != nil {
+			return err
+		}
+		r := restoration{tensors: map[string]tensor{}}
+		for _, s := range slices.DeleteFunc(all, func(s stored) bool { return !needed[s.name] }) {
+			if r.tensors[s.name], err = s.read(file); err != nil {
+				return err
+			}
+		}
+		r.copyTo(wanted)
+		return nil
+	}))
+}
+
+func weightTensors(model string, params gorgonia.Nodes) (tensors []tensor, _ error) {
+	if len(params) == 0 {
+		return nil, invalidf("there are no parameters")
+	}
+	taken := map[string]bool{"": true}
+	for i, node := range params {
+		if node == nil || !node.IsVar() || node.Value() == nil {
+			return nil, invalidf("params[%d] is not an input node with a value; give it one with WithInit", i)
+		}
+		name := inspect.Name(node)
+		for taken[name] { // as ddp.New names them
+			name += fmt.Sprint("#", i)
+		}
+		taken[name] = true
+		data, err := ddp.Buffer(node.Value())
+		if err != nil {
+			return nil, fmt.Errorf("the parameter %q: %w", name, err)
+		}
+		t := newTensor(model+weightsPart+name, data, node.Value().Shape()...)
+		if err := t.check(); err != nil {
+			return nil, err
+		}
+		tensors = append(tensors, t)
+	}
+	statistics, err := normTensors(model, loan.NormsOf(params[0].Graph().AllNodes()))
+	return append(tensors, statistics...), err
+}

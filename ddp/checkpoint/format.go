@@ -1,0 +1,299 @@
+package checkpoint
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"hash"
+	"hash/crc32"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/sys/cpu"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// The format is a promise: see docs/failures.md before changing anything in this file.
+const (
+	formatVersion  = 1
+	metadataKey    = "__metadata__"
+	versionKey     = "lockstep.version"
+	checksumPrefix = "crc32:"
+
+	lengthBytes    = 8 // before the header
+	maxHeaderBytes = 64 << 20
+	maxDimensions  = 32
+)
+
+// typeName returns what safetensors calls t, or "" if the format has no such type.
+func typeName(t pg.DType) string {
+	return map[pg.DType]string{
+		pg.Float32: "F32", pg.Float64: "F64", pg.Float16: "F16", pg.BFloat16: "BF16", pg.Bool: "BOOL",
+		pg.Int8: "I8", pg.Int16: "I16", pg.Int32: "I32", pg.Int64: "I64",
+		pg.Uint8: "U8", pg.Uint16: "U16", pg.Uint32: "U32", pg.Uint64: "U64",
+	}[t]
+}
+
+func typeNamed(name string) (pg.DType, bool) {
+	for t := pg.Float32; t <= pg.Bool; t++ {
+		if typeName(t) == name {
+			return t, true
+		}
+	}
+	return 0, false
+}
+
+// A layout is what a header says of a tensor's contents.
+type layout struct {
+	name  string
+	dtype pg.DType
+	shape []int
+}
+
+func (l layout) String() string { return fmt.Sprint(l.dtype, l.shape) }
+
+// checksum starts with the layout, so that damage to the header shows as well as damage to the data.
+func (l layout) checksum() hash.Hash32 {
+	lengths := make([]string, len(l.shape))
+	for i, n := range l.shape {
+		lengths[i] = strconv.Itoa(n)
+	}
+	sum := crc32.NewIEEE()
+	fmt.Fprintf(sum, "%s\x00%s\x00%s\x00", l.name, typeName(l.dtype), strings.Join(lengths, ","))
+	return sum
+}
+
+func digits(sum hash.Hash32) string { return fmt.Sprintf("%08x", sum.Sum32()) }
+
+// fills reports whether the tensor takes exactly size bytes. Dividing cannot overflow.
+func (l layout) fills(size int64) bool {
+	if slices.ContainsFunc(l.shape, func(n int) bool { return n < 0 }) {
+		return false
+	}
+	if slices.Contains(l.shape, 0) {
+		return size == 0
+	}
+	for _, n := range l.shape {
+		if size%int64(n) != 0 {
+			return false
+		}
+		size /= int64(n)
+	}
+	return size == int64(l.dtype.Size())
+}
+
+type tensor struct {
+	layout
+	data pg.Buffer
+}
+
+func newTensor(name string, data pg.Buffer, shape ...int) tensor {
+	return tensor{layout{name, data.DType(), shape}, data}
+}
+
+// check refuses what could not be written, or not be read again.
+func (t tensor) check() error {
+	switch {
+	case cpu.IsBigEndian:
+		return errorf(pg.ErrUnsupported, "checkpoints are little-endian, and this machine is not")
+	case !utf8.ValidString(t.name):
+		return invalidf("the name %q is not UTF-8", t.name)
+	case t.dtype < pg.Float32 || t.dtype > pg.Bool:
+		return invalidf("%q is of type %v, which a checkpoint cannot hold", t.name, t.dtype)
+	case len(t.shape) > maxDimensions:
+		return invalidf("%q has %d dimensions, over the limit of %d", t.name, len(t.shape), maxDimensions)
+	case !t.fills(int64(len(t.data.Bytes()))):
+		return invalidf("%q is not %v in host memory", t.name, t.layout)
+	}
+	return nil
+}
+
+// An entry is a tensor in the header.
+type entry struct {
+	DType   string  `json:"dtype"`
+	Shape   []int   `json:"shape"`
+	Offsets []int64 `json:"data_offsets"`
+}
+
+// encode writes a whole file. The widest types come first, so that every tensor is aligned for those who map it.
+func encode(w io.Writer, tensors []tensor) error {
+	tensors = slices.SortedFunc(slices.Values(tensors), func(a, b tensor) int {
+		return cmp.Or(b.dtype.Size()-a.dtype.Size(), strings.Compare(a.name, b.name))
+	})
+	metadata := map[string]string{versionKey: strconv.Itoa(formatVersion)}
+	header := map[string]any{metadataKey: metadata}
+	var offset int64
+	for _, t := range tensors {
+		if err := t.check(); err != nil {
+			return err
+		}
+		sum, end := t.checksum(), offset+int64(t.data.Size())
+		sum.Write(t.data.Bytes())
+		metadata[checksumPrefix+t.name] = digits(sum)
+		header[t.name] = entry{typeName(t.dtype), append([]int{}, t.shape...), []int64{offset, end}}
+		offset = end
+	}
+	text, err := json.Marshal(header)
+	if err != nil {
+		return err
+	}
+	if text = append(text, bytes.Repeat([]byte(" "), -len(text)&7)...); len(text) > maxHeaderBytes {
+		return invalidf("the header of %d tensors takes %d bytes, over the limit of %d", len(tensors), len(text), maxHeaderBytes)
+	}
+	_, err = w.Write(append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...))
+	for i := 0; i < len(tensors) && err == nil; i++ {
+		_, err = w.Write(tensors[i].data.Bytes())
+	}
+	return err
+}
+
+// A stored tensor has yet to be read.
+type stored struct {
+	layout
+	offset, size int64 // in the file
+	sum          string
+}
+
+// decodeHeader lists the tensors of a file of that size, in the file's order. It allocates only for the header.
+func decodeHeader(r io.ReaderAt, size int64) ([]stored, error) {
+	text, err := readHeader(r, size)
+	if err != nil {
+		return nil, err
+	}
+	var header map[string]json.RawMessage
+	if err := json.Unmarshal(text, &header); err != nil {
+		return nil, errorf(ErrDamaged, "its header is malformed: %v", err)
+	}
+	metadata, err := decodeMetadata(header[metadataKey])
+	if err != nil {
+		return nil, err
+	}
+	delete(header, metadataKey)
+	start := lengthBytes + int64(len(text))
+	var all []stored
+	for _, name := range slices.Sorted(maps.Keys(header)) {
+		s, err := decodeEntry(name, header[name], start, size)
+		if err != nil {
+			return nil, err
+		}
+		if s.sum = metadata[checksumPrefix+name]; s.sum == "" {
+			return nil, errorf(ErrDamaged, "%.200q has no checksum", name)
+		}
+		all = append(all, s)
+	}
+	for _, key := range slices.Sorted(maps.Keys(metadata)) {
+		if name, ok := strings.CutPrefix(key, checksumPrefix); ok && header[name] == nil {
+			return nil, errorf(ErrDamaged, "%.200q has a checksum, but is missing", name)
+		}
+	}
+	slices.SortStableFunc(all, func(a, b stored) int { return cmp.Or(cmp.Compare(a.offset, b.offset), cmp.Compare(a.size, b.size)) })
+	return all, checkTiling(all, start, size)
+}
+
+func readHeader(r io.ReaderAt, size int64) ([]byte, error) {
+	if size <= lengthBytes {
+		return nil, errorf(ErrDamaged, "it has only %d bytes", size)
+	}
+	var length uint64
+	from := io.NewSectionReader(r, 0, size)
+	switch err := binary.Read(from, binary.LittleEndian, &length); {
+	case err != nil:
+		return nil, err
+	case length > maxHeaderBytes:
+		return nil, errorf(ErrDamaged, "its header claims %d bytes, over the limit of %d", length, maxHeaderBytes)
+	case int64(length) > size-lengthBytes:
+		return nil, errorf(ErrDamaged, "it is cut short: its header claims %d bytes, but the file has %d", length, size)
+	}
+	text := make([]byte, length)
+	_, err := io.ReadFull(from, text)
+	return text, err
+}
+
+// decodeMetadata checks the version before anything that a later one might change.
+func decodeMetadata(text json.RawMessage) (metadata map[string]string, _ error) {
+	if text != nil {
+		if err := json.Unmarshal(text, &metadata); err != nil {
+			return nil, errorf(ErrDamaged, "its metadata is malformed: %v", err)
+		}
+	}
+	named, found := metadata[versionKey]
+	switch version, err := strconv.Atoi(named); {
+	case !found:
+		return nil, errorf(ErrIncompatible, "it is no checkpoint: its metadata lacks %q", versionKey)
+	case err != nil || version < 1:
+		return nil, errorf(ErrDamaged, "its format version is %.20q", named)
+	case version > formatVersion:
+		return nil, errorf(ErrIncompatible, "it has format version %d, but this release reads only up to %d", version, formatVersion)
+	}
+	return metadata, nil
+}
+
+func decodeEntry(name string, text json.RawMessage, start, size int64) (stored, error) {
+	var e entry
+	if err := json.Unmarshal(text, &e); err != nil {
+		return stored{}, errorf(ErrDamaged, "the entry of %.200q is malformed: %v", name, err)
+	}
+	dtype, known := typeNamed(e.DType)
+	l := layout{name, dtype, e.Shape}
+	switch {
+	case !known:
+		return stored{}, errorf(ErrDamaged, "%.200q has the unknown type %.20q", name, e.DType)
+	case len(e.Shape) > maxDimensions:
+		return stored{}, errorf(ErrDamaged, "%.200q has %d dimensions, over the limit of %d", name, len(e.Shape), maxDimensions)
+	case len(e.Offsets) != 2 || e.Offsets[0] < 0 || e.Offsets[1] < e.Offsets[0] || !l.fills(e.Offsets[1]-e.Offsets[0]):
+		return stored{}, errorf(ErrDamaged, "the offsets of %.200q do not fit %v", name, l)
+	case e.Offsets[1] > size-start:
+		return stored{}, errorf(ErrDamaged, "it is cut short: %.200q ends after the file's %d bytes", name, size)
+	}
+	return stored{layout: l, offset: start + e.Offsets[0], size: e.Offsets[1] - e.Offsets[0]}, nil
+}
+
+func checkTiling(all []stored, next, size int64) error {
+	for _, s := range all {
+		if s.offset != next {
+			return errorf(ErrDamaged, "%.200q does not start where the tensor before it ends", s.name)
+		}
+		next += s.size
+	}
+	if next != size {
+		return errorf(ErrDamaged, "it has %d bytes after its last tensor", size-next)
+	}
+	return nil
+}
+
+// verify checks the data without keeping it.
+func (s stored) verify(r io.ReaderAt) error {
+	sum := s.checksum()
+	if _, err := io.Copy(sum, io.NewSectionReader(r, s.offset, s.size)); err != nil {
+		return err
+	}
+	return s.compare(sum)
+}
+
+// read returns the tensor in new memory.
+func (s stored) read(r io.ReaderAt) (tensor, error) {
+	data, err := pg.NewBuffer(s.dtype, int(s.size/int64(s.dtype.Size())))
+	if err != nil {
+		return tensor{}, err
+	}
+	if _, err := io.ReadFull(io.NewSectionReader(r, s.offset, s.size), data.Bytes()); err != nil {
+		return tensor{}, err
+	}
+	sum := s.checksum()
+	sum.Write(data.Bytes())
+	return tensor{s.layout, data}, s.compare(sum)
+}
+
+func (s stored) compare(sum hash.Hash32) error {
+	if found := digits(sum); found != s.sum {
+		return errorf(ErrDamaged, "the checksum of %.200q is %s, not %.20q", s.name, found, s.sum)
+	}
+	return nil
+}

@@ -1,0 +1,197 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// A Keeper looks after the State of a [Run]. It is for one goroutine, and all ranks make the same calls on it.
+type Keeper struct {
+	config     Config
+	group      *pg.Group
+	preemption preemption
+
+	state   State
+	resumed bool  // in this call of the caller's function
+	saved   int64 // the step of the last save, or of resuming
+
+	// The copy is all that a survivor can trust: a failure may leave the live state between two steps, or half overwritten.
+	copied     []tensor
+	copiedStep int64
+}
+
+// Resume says what the run's state is, and restores it: from a survivor if the run is carrying on, else from the newest
+// checkpoint in Dir. If there is none it leaves s as it is. s needs a model, and stays in use until train returns.
+//
+// It never passes over a checkpoint that it cannot use, but fails as [Load] does, naming the file.
+func (k *Keeper) Resume(ctx context.Context, s State) error {
+	b, err := bindAll(ctx, k.group, s, "resume")
+	switch {
+	case err != nil:
+		return wrap(err)
+	case len(b.models) == 0:
+		return wrap(invalidf("the State has no model, whose steps would tell when to save"))
+	}
+	if err := k.restore(ctx, b); err != nil {
+		return wrap(err)
+	}
+	k.state, k.resumed, k.saved = s, true, stepsOf(b.models)
+	k.preemption.passTo(b.models)
+	return wrap(k.copyState())
+}
+
+func (k *Keeper) restore(ctx context.Context, b *binding) error {
+	survivor, err := k.furthestSurvivor(ctx)
+	if err != nil {
+		return err
+	}
+	path, err := k.openFolder(ctx)
+	switch {
+	case err != nil:
+		return err
+	case survivor >= 0:
+		path, err = fmt.Sprint("the memory of rank ", survivor), k.takeOver(ctx, b, survivor)
+	case path == "":
+		return nil
+	default:
+		err = b.load(ctx, path)
+	}
+	if errors.Is(err, ErrDamaged) {
+		return fmt.Errorf("%w; move it away to resume from the checkpoint before it, if there is one", err)
+	}
+	if err == nil {
+		k.log().Info("resumed", zap.String("from", path), zap.Int64("step", stepsOf(b.models)))
+	}
+	return err
+}
+
+// furthestSurvivor returns the lowest of the ranks with the latest copy, or -1 if none has one.
+func (k *Keeper) furthestSurvivor(ctx context.Context) (int, error) {
+	own, all := []int64{-1}, make([]int64, k.group.Size())
+	if k.copied != nil {
+		own[0] = k.copiedStep
+	}
+	err := inTurn(k.group, "survivors' steps", func(g *pg.Group) error { return g.AllGather(ctx, pg.Of(all), pg.Of(own)) })
+	if err != nil || slices.Max(all) < 0 {
+		return -1, err
+	}
+	return slices.Index(all, slices.Max(all)), nil
+}
+
+func (k *Keeper) takeOver(ctx context.Context, b *binding, survivor int) error {
+	return b.restore(ctx, survivor, func(pulse) (restoration, error) {
+		layouts := make([]layout, len(k.copied))
+		for i, t := range k.copied {
+			layouts[i] = t.layout
+		}
+		if err := b.match(layouts); err != nil {
+			return restoration{}, fmt.Errorf("the state from before the loss: %w", err)
+		}
+		return b.accept(k.copied)
+	})
+}
+
+// openFolder returns the path of the newest checkpoint, if there is one. It is a real path on rank 0 only.
+func (k *Keeper) openFolder(ctx context.Context) (string, error) {
+	if k.config.Dir == "" {
+		return "", nil
+	}
+	dir, newest := folder(k.config.Dir), []int64{-1}
+	err := onRoot(ctx, k.group, 0, func(pulse) error {
+		steps, err := dir.open()
+		newest[0] = slices.Max(append(steps, -1))
+		return writing(k.config.Dir, err)
+	})
+	if err == nil {
+		err = inTurn(k.group, "newest checkpoint", func(g *pg.Group) error { return g.Broadcast(ctx, pg.Of(newest), 0) })
+	}
+	if err != nil || newest[0] < 0 {
+		return "", err
+	}
+	return dir.path(newest[0]), nil
+}
+
+// Step marks a point from which the run can go on: call it after the solvers' steps, and after Model.Join. It saves if a
+// checkpoint is due, and if a rank was asked to stop, by a signal or by Model.RequestStop, it saves and returns [ErrStopped].
+// Otherwise it does not communicate. After an error of the disk the run can continue, and tries again when the next is due.
+//
+// With MinRanks it copies the State, so for a large model and short steps call it less often. It does nothing while a
+// model has accumulated gradients, and saves while other ranks are in Join only in order to stop.
+func (k *Keeper) Step(ctx context.Context) error {
+	models, err := k.models()
+	if err != nil || slices.ContainsFunc(models, func(m namedModel) bool { return m.Accumulating }) {
+		return wrap(err)
+	}
+	stopping := slices.ContainsFunc(models, func(m namedModel) bool { return m.model.Stopping() })
+	if joined := slices.IndexFunc(models, func(m namedModel) bool { return m.OthersJoined }); joined >= 0 {
+		if !stopping {
+			return wrap(k.copyState())
+		}
+		if err := models[joined].model.Join(ctx); err != nil {
+			return err
+		}
+	}
+	every := int64(k.config.Every)
+	if !stopping && (k.config.Dir == "" || stepsOf(models)/every == k.saved/every) {
+		return wrap(k.copyState())
+	}
+	if err := k.Save(ctx); err != nil || !stopping {
+		return err
+	}
+	k.log().Info("stopped on request", zap.Int64("step", stepsOf(models)))
+	return ErrStopped
+}
+
+// Save adds a checkpoint to Dir now, as at the end of training, and otherwise behaves like the function [Save].
+// Without a Dir it writes nothing.
+func (k *Keeper) Save(ctx context.Context) error {
+	models, err := k.models()
+	if err != nil {
+		return wrap(err)
+	}
+	_ = k.copyState() // save meets the same fault, and tells all ranks
+	if k.config.Dir == "" {
+		return nil
+	}
+	dir, step := folder(k.config.Dir), stepsOf(models)
+	k.saved = step
+	err = save(ctx, k.group, k.state, func(tensors []tensor, p pulse) error {
+		return writing(dir.path(step), dir.add(step, k.config.Keep, tensors, p))
+	})
+	if err == nil {
+		k.log().Debug("saved", zap.String("file", dir.path(step)))
+	}
+	return wrap(err)
+}
+
+func (k *Keeper) models() ([]namedModel, error) {
+	if !k.resumed {
+		return nil, invalidf("Resume has not said what the state is")
+	}
+	return k.state.models(k.group)
+}
+
+func (k *Keeper) copyState() error {
+	if k.config.MinRanks == 0 {
+		return nil
+	}
+	b, err := bind(k.group, k.state)
+	if err == nil {
+		k.copied, k.copiedStep = b.snapshot(k.copied), stepsOf(b.models)
+	}
+	return err
+}
+
+// log is silent except on rank 0, since all ranks would say the same.
+func (k *Keeper) log() *zap.Logger {
+	if k.group.Rank() != 0 {
+		return zap.NewNop()
+	}
+	return k.config.Logger
+}

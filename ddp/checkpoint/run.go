@@ -1,0 +1,133 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+const (
+	defaultEvery = 1000
+	defaultKeep  = 3
+)
+
+// Config configures [Run]. It is alike on all ranks, except for Logger and for what Dir is if it is not empty.
+// With the zero value nothing is saved and nothing survived, so one loop serves runs with and without checkpoints.
+type Config struct {
+	// Dir is the folder on rank 0's host that holds this run's checkpoints, and no other run's. It is made if need be.
+	// Empty means that nothing is saved, and that signals keep their usual effect.
+	Dir string
+	// Every is the number of steps between checkpoints, counting those of all models. Zero means 1,000.
+	Every int
+	// Keep is how many of the newest checkpoints stay. Zero means 3. A save needs room for one more.
+	Keep int
+	// MinRanks lets the run carry on after the loss of ranks, as long as this many remain. Each rank then keeps a copy of
+	// the State in memory. The launcher must allow it too, as with launch.Config.MinProcs. Zero means that a loss ends the run.
+	MinRanks int
+	// Logger hears of resuming, stopping and lost ranks, and at debug level of each save. Nil means silence.
+	Logger *zap.Logger
+}
+
+// Run calls train, which builds its models on the group that it is given, calls [Keeper.Resume] once and [Keeper.Step]
+// after each step, and returns their errors. All ranks call it.
+//
+// With a Dir, SIGTERM or SIGINT to any rank makes all save after the same step. Step then returns [ErrStopped], and Run nil.
+//
+// With MinRanks, when train fails because a rank died, hung or gave up, Run forms a group of the survivors and calls train
+// again. Resume then restores what one survivor had at its last Step. So train must close its models, and must hold all
+// that needs the group or the trained weights: g itself has failed by then, though the caller still closes it.
+func Run(ctx context.Context, g *pg.Group, c Config, train func(context.Context, *pg.Group, *Keeper) error) (err error) {
+	if ctx == nil || g == nil {
+		return wrap(invalidf("the context or the group is nil"))
+	}
+	k := &Keeper{config: c.withDefaults(), group: g}
+	if c.Dir != "" {
+		defer k.preemption.watch()()
+	}
+	defer func() {
+		if k.group != g {
+			if err != nil {
+				k.group.Abort(err)
+			}
+			err = errors.Join(err, k.group.Close())
+		}
+	}()
+	for {
+		failure := k.attempt(ctx, train)
+		switch {
+		case errors.Is(failure, ErrStopped):
+			return nil
+		case c.MinRanks == 0 || failure != nil && !k.survivable(ctx, failure):
+			return failure
+		case failure == nil && !errors.Is(k.awaitOthers(ctx), pg.ErrPeerLost):
+			return nil
+		}
+		if err := k.shrink(ctx, k.group != g); err != nil && failure != nil {
+			return fmt.Errorf("%w; checkpoint: cannot carry on: %w", failure, err)
+		} else if err != nil {
+			return nil // this rank's work is done, and the others may have left for that reason
+		}
+	}
+}
+
+func (c Config) withDefaults() Config {
+	c.Every, c.Keep, c.Logger = cmp.Or(c.Every, defaultEvery), cmp.Or(c.Keep, defaultKeep), cmp.Or(c.Logger, zap.NewNop())
+	return c
+}
+
+// attempt calls train, once the ranks are known to save and carry on together.
+func (k *Keeper) attempt(ctx context.Context, train func(context.Context, *pg.Group, *Keeper) error) error {
+	c, g := k.config, k.group
+	var refusal error
+	switch {
+	case train == nil:
+		refusal = invalidf("the function is nil")
+	case c.Every < 0 || c.Keep < 0:
+		refusal = invalidf("Every (%d) and Keep (%d) cannot be negative", c.Every, c.Keep)
+	case c.MinRanks < 0 || c.MinRanks > g.Size():
+		refusal = invalidf("MinRanks is %d, but the group has %d", c.MinRanks, g.Size())
+	}
+	settings := crc32.ChecksumIEEE(fmt.Appendln(nil, c.Dir == "", c.Every, c.MinRanks))
+	if err := agree(ctx, g, "run", "Config", settings, refusal); err != nil {
+		return wrap(err)
+	}
+	k.resumed = false
+	return train(ctx, g, k)
+}
+
+// survivable reports whether train failed for the loss of other ranks, and not for a fault that would come again.
+func (k *Keeper) survivable(ctx context.Context, failure error) bool {
+	loss, failed := errors.AsType[*pg.Error](k.group.Err())
+	return failed && ctx.Err() == nil && errors.Is(failure, loss.Class) &&
+		slices.Contains([]error{pg.ErrPeerLost, pg.ErrTimeout, pg.ErrAborted}, loss.Class) &&
+		!slices.Contains(loss.Ranks, k.group.Rank())
+}
+
+// awaitOthers keeps a rank that has finished at hand, in case one is lost before it has, such as rank 0 with the results.
+func (k *Keeper) awaitOthers(ctx context.Context) error {
+	return inTurn(k.group, "finished", func(g *pg.Group) error { return g.Barrier(ctx) })
+}
+
+func (k *Keeper) shrink(ctx context.Context, ownsGroup bool) error {
+	failed := k.group
+	smaller, err := failed.Shrink(ctx)
+	if err != nil {
+		return err
+	}
+	cause := failed.Err()
+	if k.group = smaller; ownsGroup {
+		err = failed.Close()
+	}
+	if smaller.Size() < k.config.MinRanks {
+		return fmt.Errorf("%d of %d ranks remain, but MinRanks is %d", smaller.Size(), failed.Size(), k.config.MinRanks)
+	}
+	k.log().Warn("carrying on with the survivors", zap.Ints("survivors", smaller.ParentRanks()), zap.Error(cause))
+	return err
+}

@@ -1,0 +1,45 @@
+// Package loan is how package checkpoint reaches into a ddp.Model, without making that part of the public API.
+package loan
+
+import (
+	"cmp"
+	"slices"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/reducer"
+)
+
+// An Array is one named part of a model's state. Writing to its data changes the model.
+type Array struct {
+	Name  string
+	Shape []int
+	Data  pg.Buffer
+}
+
+// A Model is valid until its lender's next pass.
+type Model struct {
+	Group   *pg.Group
+	Reducer *reducer.Reducer
+	Steps   []int64 // one element
+	// Arrays returns the parameters, and the state of the solver if the model was given one.
+	Arrays func() (weights, solver []Array, err error)
+	// Norms returns the BatchNorm layers that the model runs, as NormsOf orders them.
+	Norms func() []*gorgonia.BatchNormOp
+
+	Accumulating bool // it holds gradients that no step has used yet
+	OthersJoined bool // some ranks were in Join during the last step, and still are
+}
+
+// NormsOf returns the BatchNorm layers among nodes in the order of their creation, which, unlike the order in which
+// they run, is the same in a graph for training and in one for inference.
+func NormsOf(nodes gorgonia.Nodes) (ops []*gorgonia.BatchNormOp) {
+	byAge := func(a, b *gorgonia.Node) int { return cmp.Compare(a.ID(), b.ID()) }
+	for _, node := range slices.SortedFunc(slices.Values(nodes), byAge) {
+		if op, ok := node.Op().(*gorgonia.BatchNormOp); ok && !slices.Contains(ops, op) {
+			ops = append(ops, op)
+		}
+	}
+	return ops
+}

@@ -1,0 +1,53 @@
+package ddp
+
+import (
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp/internal/loan"
+)
+
+// Steps returns the number of steps that the model has taken, skipped ones aside. A checkpoint carries it over.
+func (m *Model) Steps() int { return int(m.steps[0]) }
+
+// Lend serves package checkpoint. Its argument's type is internal, so it is no part of the API.
+func (m *Model) Lend(to *loan.Model) error {
+	if m == nil || to == nil {
+		return invalidf("the model is nil")
+	}
+	*to = loan.Model{
+		Group: m.group, Reducer: m.reducer, Steps: m.steps[:], Arrays: m.lendArrays, Norms: m.lendNorms,
+		Accumulating: m.norms.stepOpen, OthersJoined: m.othersJoined,
+	}
+	return m.checkOpen()
+}
+
+func (m *Model) lendArrays() (weights, solver []loan.Array, _ error) {
+	for _, p := range m.params {
+		data, err := p.weights()
+		if err != nil {
+			return nil, nil, err
+		}
+		weights = append(weights, loan.Array{Name: p.name, Shape: p.shape, Data: data})
+	}
+	if m.config.Solver == nil {
+		return weights, nil, nil
+	}
+	state, err := m.config.Solver.State(nodesOf(m.trained))
+	for _, a := range state {
+		solver = append(solver, loan.Array(a))
+	}
+	return weights, solver, err
+}
+
+func (m *Model) lendNorms() []*gorgonia.BatchNormOp {
+	if m.graph == nil {
+		return nil
+	}
+	var nodes gorgonia.Nodes
+	for _, e := range m.graph.script {
+		if e.node != nil {
+			nodes = append(nodes, e.node)
+		}
+	}
+	return loan.NormsOf(nodes)
+}
