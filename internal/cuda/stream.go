@@ -1,6 +1,9 @@
 package cuda
 
-import "errors"
+import (
+	"errors"
+	"runtime"
+)
 
 // A Stream runs work on the GPU in order, later. The memory that the work names must stay valid, and unchanged
 // by the host, until it is done. Copies must not be empty.
@@ -31,6 +34,7 @@ func (d *Device) Once(queue func(*Stream) error) error {
 		if err != nil {
 			return err
 		}
+		defer runtime.KeepAlive(queue) // and with it any Go memory that the GPU is still copying
 		return errors.Join(queue(s), s.Close())
 	})
 }

@@ -30,6 +30,7 @@ type backend struct {
 	lib        *library
 	device     *cuda.Device
 	main       *communicator // for the collectives
+	estimator  atomic.Pointer[communicator]
 
 	life     context.Context // its cause is a *pg.Error
 	end      context.CancelCauseFunc
@@ -227,17 +228,7 @@ func (b *backend) Split(ctx context.Context, c pg.Config, members []int) (pg.Bac
 		return nil, err
 	}
 	child.lib, child.device = b.lib, b.device
-	made := make(chan uintptr, 1)
-	err = b.run(ctx, b.main, func() error {
-		handle, err := b.main.split(members[0], c.Rank, settings)
-		made <- handle
-		return err
-	})
-	select {
-	case handle := <-made:
-		child.main = child.newCommunicator(c.Rank, c.Size, settings, handle)
-	default:
-	}
+	child.main, err = b.splitFor(ctx, child, members[0], c.Rank, c.Size, settings)
 	if err == nil {
 		err = child.run(ctx, child.main, func() error { return child.main.settle("making a subgroup's communicator") })
 	}
@@ -245,6 +236,22 @@ func (b *backend) Split(ctx context.Context, c pg.Config, members []int) (pg.Bac
 		return nil, errors.Join(child.fail(ctx, err), child.Close())
 	}
 	return child, nil
+}
+
+// splitFor splits a communicator off b's for owner, which must await its release even if it comes with an error.
+func (b *backend) splitFor(ctx context.Context, owner *backend, color, rank, size int, settings *config) (*communicator, error) {
+	made := make(chan uintptr, 1)
+	err := b.run(ctx, b.main, func() error {
+		handle, err := b.main.split(color, rank, settings)
+		made <- handle
+		return err
+	})
+	select {
+	case handle := <-made:
+		return owner.newCommunicator(rank, size, settings, handle), err
+	default:
+		return nil, err
+	}
 }
 
 func (b *backend) Laggards() []int {

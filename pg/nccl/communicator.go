@@ -17,7 +17,8 @@ const releaseTime = 1500 * time.Millisecond
 
 // A communicator is one of NCCL's, with its streams and the thread that makes every call on it. NCCL keeps group
 // calls in thread-local state, and frees a communicator when it is aborted, so no other thread may touch it.
-// It is non-blocking, so the thread is always free to abort it.
+// Nor may the thread serve a second one: older releases leave a launch in that state until the same communicator's
+// next call, and crash on it in another's. All but the estimator are non-blocking, so the thread is free to abort.
 type communicator struct {
 	lib          *library
 	device       *cuda.Device
@@ -34,13 +35,12 @@ type communicator struct {
 	touching sync.Mutex
 
 	// Only the thread uses these.
-	handle    uintptr
-	child     uintptr // written by a thread of NCCL's during a split
-	estimator uintptr
-	pins      runtime.Pinner
-	kernels   *cuda.Stream
-	staging   staging
-	scratch   []byte
+	handle  uintptr
+	child   uintptr // written by a thread of NCCL's during a split
+	pins    runtime.Pinner
+	kernels *cuda.Stream
+	staging staging
+	scratch []byte
 }
 
 // newCommunicator starts the thread, which ends with the backend. handle is 0 unless a split has made it.
@@ -194,16 +194,14 @@ func pause(waited time.Duration) {
 func (c *communicator) release() error {
 	var err error
 	if c.handle != 0 {
-		if !errors.Is(context.Cause(c.life), errClosed) || c.finalize() != nil {
+		if c.config.blocking != 0 || !errors.Is(context.Cause(c.life), errClosed) || c.finalize() != nil {
 			err = c.lib.check("aborting a communicator", c.lib.CommAbort(c.handle))
 		} else {
 			err = c.lib.check("destroying a communicator", c.lib.CommDestroy(c.handle))
 		}
 	}
-	for _, idle := range []uintptr{c.estimator, atomic.LoadUintptr(&c.child)} {
-		if idle != 0 {
-			err = errors.Join(err, c.lib.check("aborting a communicator", c.lib.CommAbort(idle)))
-		}
+	if unclaimed := atomic.LoadUintptr(&c.child); unclaimed != 0 {
+		err = errors.Join(err, c.lib.check("aborting a communicator", c.lib.CommAbort(unclaimed)))
 	}
 	if c.kernels != nil {
 		err = errors.Join(err, c.kernels.Close())

@@ -1,11 +1,9 @@
 package nccl
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/lockstep-go/lockstep/internal/cuda"
 	"github.com/lockstep-go/lockstep/pg"
@@ -135,75 +133,4 @@ func copySpan(device *cuda.Device, dst, src span) error {
 		return invalidf("the device buffers overlap")
 	}
 	return device.Once(func(s *cuda.Stream) error { return s.Copy(dst.device, src.device, src.size) })
-}
-
-// Estimate returns how long NCCL's model expects op to take, and leaves its buffers alone. It needs NCCL 2.22, and
-// a broadcast, allreduce, reduce, allgather or reduce-scatter that NCCL does by itself, on device buffers.
-// All ranks call it alike. It takes its turn like a collective, and the first call makes another communicator.
-func (g *GPU) Estimate(ctx context.Context, op pg.Op) (time.Duration, error) {
-	b := g.backend
-	t, err := b.estimable(op)
-	if err != nil {
-		return 0, err
-	}
-	turn := g.group.Reserve("estimate " + op.String())
-	defer turn.Release()
-	// NCCL does a lone rank's collective at once, even in a simulation.
-	if err := turn.Group().Barrier(ctx); err != nil || b.size == 1 || t.size == 0 {
-		return 0, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, g.group.Timeout())
-	defer cancel()
-	info := newSimInfo()
-	if err := b.run(ctx, b.main, func() error { return b.main.simulate(&t, info) }); err != nil {
-		return 0, err
-	}
-	return time.Duration(float64(info.estimatedTime) * float64(time.Microsecond)), nil
-}
-
-func (b *backend) estimable(op pg.Op) (task, error) {
-	if b.lib.GroupSimulateEnd == nil {
-		return task{}, unsupportedf("estimates need NCCL 2.22, not %v", b.lib.version)
-	}
-	a, native := arithmeticOf(op)
-	switch op.Kind {
-	case pg.KindBroadcast, pg.KindAllReduce, pg.KindReduce, pg.KindAllGather, pg.KindReduceScatter:
-	default:
-		native = false
-	}
-	switch {
-	case !native || !op.In.OnDevice() || !op.Out.OnDevice():
-		return task{}, unsupportedf("NCCL estimates only its own collectives on device buffers, not this %v", op)
-	case op.Peer < 0 || op.Peer >= b.size:
-		return task{}, invalidf("there is no rank %d in a group of %d", op.Peer, b.size)
-	case op.Kind == pg.KindAllGather && op.Out.Size() != b.size*op.In.Size(),
-		op.Kind == pg.KindReduceScatter && op.In.Size() != b.size*op.Out.Size():
-		return task{}, invalidf("%v and %v do not fit %d ranks", op.Out, op.In, b.size)
-	}
-	return newTask(op, a, b.rank, b.size), b.Supports(op)
-}
-
-// simulate uses a blocking communicator, because a non-blocking one ignores the request and launches the kernels.
-func (c *communicator) simulate(t *task, info *simInfo) (err error) {
-	const doing = "estimating"
-	if c.estimator == 0 {
-		settings := *c.config
-		settings.blocking = 1
-		if c.estimator, err = c.split(0, c.rank, &settings); err != nil {
-			return err
-		}
-	}
-	stream, err := c.stream()
-	if err != nil {
-		return err
-	}
-	if err := c.lib.check(doing, c.lib.GroupStart()); err != nil {
-		return err
-	}
-	err = c.enqueue(c.estimator, stream.Handle, t)
-	code := c.lib.GroupSimulateEnd(info)
-	if code == inProgress {
-		return errors.New("NCCL started the call that it was to estimate; unset NCCL_COMM_BLOCKING")
-	}
-	return cmp.Or(err, c.lib.check(doing, code))
 }

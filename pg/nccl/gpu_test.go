@@ -107,6 +107,22 @@ func TestRegisteredMemory(t *testing.T) {
 	})
 }
 
+func TestEstimatesBetweenCollectives(t *testing.T) {
+	cudatest.Use(t)
+	onGPUs(t, 2, func(ctx context.Context, g *pg.Group, gpu *nccl.GPU) error {
+		values := []float32{1}
+		err := onDevice(g, values, func(b pg.Buffer) (err error) {
+			for range 2 {
+				_, estimating := gpu.Estimate(ctx, pg.AllReduceOp(b, pg.Sum))
+				err = errors.Join(err, estimating, g.AllReduce(ctx, b, pg.Sum))
+			}
+			return err
+		})
+		assert.Equal(t, []float32{4}, values)
+		return err
+	})
+}
+
 func TestEstimateRunsNothing(t *testing.T) {
 	double := cudatest.Use(t)
 	for size, want := range map[int]time.Duration{1: 0, 2: 14 * time.Microsecond} {

@@ -195,11 +195,8 @@ func (b *backend) communicatorFor(r route) (*communicator, error) {
 func (b *backend) communicators() []*communicator {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	all := slices.Collect(maps.Values(b.routes))
-	if b.main != nil {
-		all = append(all, b.main)
-	}
-	return all
+	all := slices.AppendSeq([]*communicator{b.main, b.estimator.Load()}, maps.Values(b.routes))
+	return slices.DeleteFunc(all, func(c *communicator) bool { return c == nil })
 }
 
 func (m *messages) lend(tag int64, in pg.Buffer) {

@@ -66,6 +66,10 @@ thread_local struct {
   std::vector<Call> calls;
 } group;
 
+// Older releases keep a non-blocking launch in the thread's list until that communicator is next called, and crash
+// if another one joins the list first.
+thread_local ncclComm_t launched = nullptr;
+
 std::atomic<const char*> lastWarning{""};
 
 ncclResult_t refuse(const char* call, const std::string& why) {
@@ -108,6 +112,7 @@ ncclComm_t create(const ncclConfig_t* given, int ordinal, const char* call) {
 }
 
 void destroy(ncclComm_t comm) {
+  if (launched == comm) launched = nullptr;
   count("live registrations", -(long)comm->registered.size());
   if (Lock lock(forever<Registry>().mu); forever<Registry>().live.erase(comm)) count("live communicators", -1);
   delete comm;
@@ -230,6 +235,7 @@ ncclResult_t append(const char* name, ncclComm_t comm, CUstream stream, Call cal
   if (!usable(stream, name)) return ncclUnhandledCudaError;
   if (comm->finalized || !widthOf(call.type) || call.peer < 0 || call.peer >= comm->size) return refuse(name, "bad type, rank or time");
   if (group.comm && (group.comm != comm || group.stream != stream)) return refuse(name, "the double takes one communicator and stream a group");
+  if (launched && launched != comm) return refuse(name, "the thread still holds another communicator's launch");
   if (call.op >= ncclNumOps) {
     auto made = comm->userOps.find(call.op);
     if (made == comm->userOps.end() || made->second.first != call.type) return refuse(name, "the operator is unknown, or for another type");
@@ -268,7 +274,7 @@ ncclResult_t endGroup(ncclSimInfo_t* simulation) {
   if (simulation) return simulation->estimatedTime = 10 + ended.calls.back().size() / 1000.f, ncclSuccess;
   if (comm->blocking) return refuse("ncclGroupEnd", "a blocking communicator waits for other ranks");
   comm->state = ncclInProgress, comm->polls = pollsInProgress, comm->stream = ended.stream;
-  comm->stream->launching++;
+  comm->stream->launching++, launched = comm;
   comm->launch = [comm, calls = std::move(ended.calls)] {
     comm->kernels++;
     comm->stream->push([=] { kernel(comm, calls); });
