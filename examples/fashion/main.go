@@ -1,6 +1,6 @@
 // Fashion trains a multilayer perceptron on Fashion-MNIST, on several processes.
 //
-//	go run ./examples/fashion [-procs N] [-data DIR] [-epochs N] [-hook allreduce|fp16|...]
+//	go run ./examples/fashion [-procs N] [-data DIR] [-epochs N] [-hook allreduce|fp16|...] [-checkpoint DIR]
 package main
 
 import (
@@ -12,12 +12,12 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/lockstep-go/lockstep/ddp"
+	"github.com/lockstep-go/lockstep/ddp/checkpoint"
 	"github.com/lockstep-go/lockstep/ddp/sampler"
 	"github.com/lockstep-go/lockstep/ddp/solver"
 	"github.com/lockstep-go/lockstep/examples/internal/kit"
 	"github.com/lockstep-go/lockstep/examples/internal/mnist"
 	"github.com/lockstep-go/lockstep/pg"
-	"github.com/lockstep-go/lockstep/pg/launch"
 )
 
 const (
@@ -27,9 +27,11 @@ const (
 
 func main() {
 	data := flag.String("data", "", mnist.DirUsage)
+	recovery := recoveryFlags()
 	options := kit.Parse(8)
-	err := launch.Run(context.Background(), options.Launch, func(ctx context.Context, group *pg.Group) error {
-		return train(ctx, group, options, *data)
+	// This is launch.Run, with checkpoints if the flags ask for them.
+	err := recovery.run(options.Launch, func(ctx context.Context, group *pg.Group, keeper *checkpoint.Keeper) error {
+		return train(ctx, group, keeper, options, *data)
 	})
 	if err != nil {
 		log.Fatal(err)
@@ -42,8 +44,8 @@ func perceptron(b *kit.Builder, x *G.Node) *G.Node {
 	return b.Linear("last", x, mnist.Classes)
 }
 
-// train runs once in each rank's process.
-func train(ctx context.Context, group *pg.Group, options kit.Options, data string) error {
+// train runs in each rank's process: once, and under -min-procs again with the survivors of a loss.
+func train(ctx context.Context, group *pg.Group, keeper *checkpoint.Keeper, options kit.Options, data string) error {
 	trainSet, testSet, err := mnist.Load(data)
 	if err != nil {
 		return err
@@ -60,16 +62,19 @@ func train(ctx context.Context, group *pg.Group, options kit.Options, data strin
 	if err != nil {
 		return err
 	}
+	adam := solver.NewAdam(solver.AdamConfig{LearnRate: learnRate})
 
 	// This takes the place of G.NewTapeMachine. The last two layers fill the first bucket, which travels while the
 	// first layer's gradient is being computed.
-	vm, err := ddp.New(ctx, group, net.Params, ddp.Config{Hook: options.Hook, FirstBucketBytes: 128 << 10})
+	vm, err := ddp.New(ctx, group, net.Params, ddp.Config{Hook: options.Hook, Solver: adam, FirstBucketBytes: 128 << 10})
 	if err != nil {
 		return err
 	}
 	defer vm.Close()
+	if err := keeper.Resume(ctx, checkpoint.State{Model: vm, Sampler: batches}); err != nil {
+		return err
+	}
 
-	adam := solver.NewAdam(solver.AdamConfig{LearnRate: learnRate})
 	for epoch := range options.Epochs {
 		adam.SetLearnRate(learnRate * (1 - float64(epoch)/float64(options.Epochs)))
 		progress := kit.NewProgress(group, epoch, options.Epochs, batches.Steps())
@@ -84,10 +89,16 @@ func train(ctx context.Context, group *pg.Group, options kit.Options, data strin
 			}
 			progress.Step(net.Loss(), batch.Count)
 			vm.Reset()
+			if err := keeper.Step(ctx); err != nil {
+				return err
+			}
 		}
 		if err := progress.End(ctx); err != nil {
 			return err
 		}
+	}
+	if err := keeper.Save(ctx); err != nil {
+		return err
 	}
 
 	kit.PrintStats(group, vm.Recorder().Stats())

@@ -20,6 +20,7 @@ type Progress struct {
 	group   *pg.Group
 	lossSum float64
 	samples int
+	stepped bool
 	start   time.Time
 	bar     *progressbar.ProgressBar
 }
@@ -35,12 +36,15 @@ func NewProgress(group *pg.Group, epoch, epochs, steps int) *Progress {
 
 // Step counts one step, whose loss was a mean over so many of this rank's samples.
 func (p *Progress) Step(loss float64, samples int) {
-	p.lossSum, p.samples = p.lossSum+loss*float64(samples), p.samples+samples
+	p.lossSum, p.samples, p.stepped = p.lossSum+loss*float64(samples), p.samples+samples, true
 	_ = p.bar.Add(1) // a bar that cannot be drawn is no reason to stop
 }
 
 // End reports the epoch's mean loss. All ranks call it.
 func (p *Progress) End(ctx context.Context) error {
+	if !p.stepped { // the run has resumed at a later point
+		return nil
+	}
 	_ = p.bar.Finish()
 	loss, err := sampler.Mean(ctx, p.group, p.lossSum, p.samples)
 	if err == nil && p.group.Rank() == 0 {
