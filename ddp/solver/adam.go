@@ -66,9 +66,6 @@ func (r *adamRule) validate() error {
 			return fmt.Errorf("both Betas must be at least 0 and below 1, but are %v", r.Betas)
 		}
 	}
-	if r.Epsilon == 0 {
-		return errors.New("an Adam must come from NewAdam or NewAdamW")
-	}
 	if float32(r.Epsilon) == 0 { // A zero gradient would give 0/0.
 		return fmt.Errorf("too small for float32: Epsilon is %v", r.Epsilon)
 	}

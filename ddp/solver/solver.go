@@ -6,7 +6,7 @@
 // any order, and the nodes of a new graph over the same tensors. One that is left out gets no momentum, decay or step
 // count. A node keeps its state when it is given another tensor of the same shape.
 //
-// Solvers never communicate, and are not safe for concurrent use.
+// Solvers never communicate, and are not safe for concurrent use. Their errors are [ErrNotFinite] or [pg.ErrInvalid].
 package solver
 
 import (
@@ -16,6 +16,8 @@ import (
 
 	_ "go4.org/unsafe/assume-no-moving-gc" // Users inherit a version under which gorgonia starts.
 	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/pg"
 )
 
 // ErrNotFinite is wrapped by the error of a Step that must clip gradients whose norm is NaN or infinite. That Step
@@ -29,6 +31,7 @@ type core struct {
 	learnRate   [1]float64 // an array, so that State can lend it
 	maxGradNorm float64
 	memory      memory
+	made        bool // by a constructor; the zero value would train at a rate of 0
 }
 
 // rule is what sets one solver apart.
@@ -43,11 +46,14 @@ func newCore(learnRate, maxGradNorm float64) core {
 	if learnRate == 0 {
 		learnRate = defaultLearnRate
 	}
-	return core{learnRate: [1]float64{learnRate}, maxGradNorm: maxGradNorm}
+	return core{learnRate: [1]float64{learnRate}, maxGradNorm: maxGradNorm, made: true}
 }
 
 // step checks everything before it changes anything.
 func (c *core) step(r rule, model []gorgonia.ValueGrad) error {
+	if !c.made {
+		return errors.New("a solver must come from NewSGD, NewAdam or NewAdamW")
+	}
 	err := errors.Join(nonNegative("LearnRate", c.learnRate[0]), r.validate())
 	if !(c.maxGradNorm >= 0) {
 		err = errors.Join(err, fmt.Errorf("MaxGradNorm is %v, but must be 0 or more", c.maxGradNorm))
@@ -110,8 +116,11 @@ func nonNegative(field string, value float64) error {
 }
 
 func wrap(err error) error {
-	if err != nil {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, ErrNotFinite):
 		return fmt.Errorf("solver: %w", err)
 	}
-	return nil
+	return fmt.Errorf("solver: %w: %w", pg.ErrInvalid, err)
 }

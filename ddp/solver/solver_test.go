@@ -170,8 +170,11 @@ func TestBadConfigurationIsNamed(t *testing.T) {
 		"Epsilon is -1":      solver.NewAdam(solver.AdamConfig{Epsilon: -1}),
 		"Epsilon is 1e-50":   solver.NewAdam(solver.AdamConfig{Epsilon: 1e-50}),
 		"NewAdam":            new(solver.Adam),
+		"NewSGD":             new(solver.SGD),
 	} {
-		assert.ErrorContains(t, step(s, newNode("w", vector(1, 2), vector(3, 4))), want)
+		err := step(s, newNode("w", vector(1, 2), vector(3, 4)))
+		assert.ErrorContains(t, err, want)
+		assert.ErrorIs(t, err, pg.ErrInvalid)
 	}
 }
 
