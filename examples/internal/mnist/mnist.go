@@ -85,13 +85,14 @@ func (f folder) set(prefix string) (s Set, err error) {
 
 // read returns the items, each of the given shape, in one IDX file, and the file's path.
 func (f folder) read(name string, shape ...uint32) (data []byte, path string, err error) {
-	// MNIST's archives unpack to the last spelling with tools that use the name stored in them.
+	// MNIST's archives unpack to the last spelling with tools that use the name stored in them,
+	// and some tools unpack each into a folder that has the second.
 	for _, spelling := range []string{name + ".gz", name, strings.Replace(name, "-idx", ".idx", 1)} {
 		path = filepath.Join(f.name, spelling)
-		file, err := f.Open(spelling)
-		if errors.Is(err, fs.ErrNotExist) {
+		if info, err := fs.Stat(f.FS, spelling); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
 			continue
 		}
+		file, err := f.Open(spelling)
 		if err != nil {
 			return nil, path, fmt.Errorf("%s: %w", path, err)
 		}

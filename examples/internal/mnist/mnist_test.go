@@ -50,7 +50,9 @@ func TestLoad(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []int{4000, 1000, 9, 0, 9, 2}, []int{train.Len(), test.Len(), train.Label(0), train.Label(1), test.Label(0), test.Label(1)})
 
-	first, second, err := Load(folderWith(t, unpacked(t, testImages), "other", nil))
+	dir := folderWith(t, unpacked(t, testImages), "other", nil)
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "train-images-idx3-ubyte"), 0o700))
+	first, second, err := Load(dir)
 	require.NoError(t, err)
 	assert.Equal(t, []Set{test, test}, []Set{first, second})
 }
