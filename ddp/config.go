@@ -7,7 +7,6 @@ import (
 	"go.uber.org/zap"
 	"gorgonia.org/gorgonia"
 
-	"github.com/lockstep-go/lockstep/ddp/solver"
 	"github.com/lockstep-go/lockstep/hooks"
 	"github.com/lockstep-go/lockstep/logger"
 	"github.com/lockstep-go/lockstep/pg"
@@ -48,13 +47,15 @@ type Config struct {
 	// Without it each rank normalises its own batch, and the running statistics are rank 0's.
 	SyncBatchNorm bool
 
-	// Solver is the solver whose state New and Join hand round with the weights. The Model never steps it.
-	Solver solver.Stateful
+	// Solver is the solver whose state New and Join hand round with the weights, and checkpoints hold. The Model never
+	// steps it. It is a solver.Stateful, as all of ddp/solver's are, or gorgonia's Vanilla, Momentum, Adam, RMSProp or
+	// AdaGrad solver. Those must always be given the parameters that are not frozen, in the order in which New got them.
+	Solver gorgonia.Solver
 	// Uneven is what happens while some ranks are in Join.
 	Uneven Uneven
 
 	// Dynamic says that the caller runs the graphs, with any machine, and hands each to Reduce or Collect.
-	// A graph may leave parameters out.
+	// A graph may leave parameters out. The BatchNorm layers that New finds in the parameters' graph follow rank 0.
 	Dynamic bool
 	// StaticUse, with Dynamic, promises that each rank's graphs all use the parameters that its first step did.
 	// The ranks then stop exchanging which those are, and a change is an error.
@@ -63,10 +64,11 @@ type Config struct {
 	// SkipNonFinite makes a step in which any rank has a NaN or infinite gradient end in ErrSkipped.
 	SkipNonFinite bool
 	// DriftCheckEvery is the number of steps between comparisons of the ranks' weights, which are also compared
-	// after steps 1, 2, 4 and so on up to that. Zero means 100, and a negative number never.
+	// 1, 2, 4 and so on steps after New and after each Join. Zero means 100, and a negative number never.
 	DriftCheckEvery int
 
-	// Logger gets warnings, construction data and statistics. Nil means silence.
+	// Logger gets warnings, construction data and statistics. Without one, rank 0 writes to the standard logger's output
+	// only what makes training wrong, such as a Dropout with a faulty gradient. zap.NewNop silences that too.
 	Logger *zap.Logger
 	// Profile says which steps are timed, and where traces go.
 	Profile logger.Config

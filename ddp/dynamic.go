@@ -1,6 +1,7 @@
 package ddp
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -22,8 +23,9 @@ func (m *Model) Reduce(ctx context.Context, g *gorgonia.ExprGraph) error {
 	return m.collect(ctx, synchronising, g)
 }
 
-// Collect is to Reduce as Accumulate is to RunAll. It is local. It moves the gradients out of g,
-// which leaves them zero there, and the next Reduce averages their sum with its own.
+// Collect is to Reduce as Accumulate is to RunAll, and as local. It moves the gradients out of g,
+// and the next Reduce averages their sum with its own. Graphs that have been handed over once share their gradients,
+// so under SetBatchWeight hand each over before running the next.
 func (m *Model) Collect(g *gorgonia.ExprGraph) error {
 	return m.collect(context.Background(), accumulating, g)
 }
@@ -49,7 +51,7 @@ type use struct {
 
 func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGraph) error {
 	uses, err := m.findUses(g)
-	if err != nil {
+	if err = cmp.Or(err, m.norms.check(m.next)); err != nil {
 		return m.refuse(kind, err)
 	}
 	taken := false
@@ -67,11 +69,12 @@ func (m *Model) collect(ctx context.Context, kind passKind, g *gorgonia.ExprGrap
 	}
 	for i, p := range m.trained {
 		// The caller's machine adds to p.grad, so that cannot be the bucket: a batch's weight needs it kept apart.
-		if kind == synchronising && err == nil {
+		switch {
+		case kind == synchronising && err == nil:
 			copy(p.gradBytes(), m.gradients[i])
 			clear(m.gradients[i])
-		} else {
-			clear(p.gradBytes())
+		case err != nil, slices.ContainsFunc(uses[i], func(u use) bool { return u.grad == p.grad }):
+			clear(p.gradBytes()) // otherwise it may hold the gradient of a graph that is still to be handed over
 		}
 		p.bind(p.node)
 		for _, u := range uses[i] {
@@ -114,6 +117,7 @@ func (m *Model) findUses(g *gorgonia.ExprGraph) (_ [][]use, err error) {
 	if err != nil {
 		return nil, err
 	}
+	m.warnings.checkDynamic(g, len(m.norms.ops) > 0)
 	inputs := inputsRead(g)
 	symbolic := slices.ContainsFunc(inputs, func(n *gorgonia.Node) bool { return n.Deriv() != nil })
 	uses, anyGradient := make([][]use, len(m.trained)), false

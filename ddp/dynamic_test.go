@@ -2,10 +2,13 @@ package ddp_test
 
 import (
 	"errors"
+	"math"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 	G "gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
@@ -162,6 +165,18 @@ func TestAGraphThatIsRunAgainStartsFromZero(t *testing.T) {
 	requireClose(t, wholeBatch(t, 2, 0, 8), graphs[1][2].Gradients(), 1e-14)
 }
 
+func TestTwoGraphsThatRunBeforeEitherIsHandedOver(t *testing.T) {
+	r := wrap(t, branches(newNet(0), 0), ddp.Config{Dynamic: true})
+	graphs := cached([]*models.Net{r.Net})[0]
+	a, b := wholeBatch(t, 1, 0, 4), wholeBatch(t, 2, 0, 4)
+	for range 2 { // the second time, the graphs share their gradients
+		require.NoError(t, errors.Join(runTape(graphs[1]), runTape(graphs[2]), r.Collect(graphs[1].Graph), r.Reduce(r.ctx, graphs[2].Graph)))
+		got := r.Gradients()
+		requireClose(t, [][]float64{a[1], b[1], {a[2][0] + b[2][0]}}, got[1:], 1e-14)
+		require.NoError(t, G.NewVanillaSolver(G.WithLearnRate(0)).Step(G.NodesToValueGrads(r.Used())))
+	}
+}
+
 func TestStaticUseRefusesAChange(t *testing.T) {
 	nets := build(2, branches)
 	graphs := cached(nets)
@@ -172,8 +187,49 @@ func TestStaticUseRefusesAChange(t *testing.T) {
 	require.ErrorIs(t, errs[1], pg.ErrInvalid)
 }
 
+func TestRunningStatisticsOfADynamicModelFollowRankZero(t *testing.T) {
+	nets, machines := convNets(4, 4, 4), make([]G.VM, 3)
+	for rank, net := range nets {
+		machines[rank] = G.NewTapeMachine(net.Graph, G.BindDualValues(net.Params...))
+	}
+	step := func(r replica, first int, spoil bool) error {
+		defer machines[r.rank].Reset()
+		if r.Feed(first); spoil {
+			r.Inputs[1].Value().(*tensor.Dense).SetF64(0, math.NaN())
+		}
+		return errors.Join(machines[r.rank].RunAll(), r.Reduce(r.ctx, r.Graph))
+	}
+	want := runStock(t, newNet(0).ConvNet(4), 0).Statistics()
+	train(t, nets, same(ddp.Config{Dynamic: true, SkipNonFinite: true}), func(r replica) error {
+		assert.NoError(t, step(r, 4*r.rank, false))
+		assert.Equal(t, want, r.Statistics())
+		if r.rank > 0 {
+			assert.ErrorIs(t, step(r, 100, r.rank == 2), ddp.ErrSkipped)
+			assert.Equal(t, want, r.Statistics(), "a skipped step leaves no trace")
+			assert.NoError(t, step(r, 200*r.rank, false))
+		}
+		return r.Join(r.ctx)
+	})
+	requireEqualReplicas(t, nets)
+	assert.NotEqual(t, want, nets[0].Statistics())
+}
+
+func TestADynamicModelWarnsOnceOfWhatItCannotPutRight(t *testing.T) {
+	core, logs := observer.New(zap.WarnLevel)
+	r := wrap(t, branches(newNet(0), 0), ddp.Config{Dynamic: true, Logger: zap.New(core)})
+	for range 2 {
+		net := newNet(0)
+		net.Params = G.Nodes{net.Node("trunk", r.Params[0].Value())}
+		net.Fit(G.Must(G.Dropout(net.Norm("n", G.Must(G.Mul(net.Input("x", 3, 4), net.Params[0]))), 0.2))).Feed(0)
+		require.NoError(t, errors.Join(runTape(net), r.Reduce(r.ctx, net.Graph)))
+	}
+	assert.Equal(t, 1, logs.FilterMessageSnippet("Dropout").Len())
+	assert.Equal(t, 1, logs.FilterMessageSnippet("BatchNorm").Len())
+}
+
 func TestMisuseOfDynamicModels(t *testing.T) {
 	r := wrap(t, branches(newNet(0), 0), ddp.Config{Dynamic: true})
+	assert.True(t, r.Recorder().Stats().Model.Dynamic)
 	require.ErrorContains(t, r.RunAll(), "give it to Reduce")
 	require.ErrorContains(t, r.Evaluate(), "no graph for Evaluate")
 	require.ErrorContains(t, r.Reduce(r.ctx, nil), "the graph is nil")

@@ -30,7 +30,7 @@ type event struct {
 	param    int
 }
 
-func compileGraph(trained []*parameter, log *zap.Logger) (*graph, error) {
+func compileGraph(trained []*parameter, w warnings) (*graph, error) {
 	nodes := nodesOf(trained)
 	for _, p := range trained {
 		if p.node.Graph() != nodes[0].Graph() {
@@ -49,10 +49,10 @@ func compileGraph(trained []*parameter, log *zap.Logger) (*graph, error) {
 	}
 	program.Walk(func(n *gorgonia.Node, gradientOf []int) {
 		if n.IsVar() && n.Deriv() != nil && !listed[n] {
-			log.Warn("an input has a gradient but is not among the parameters, so each rank keeps its own",
+			w.give("an input has a gradient but is not among the parameters, so each rank keeps its own",
 				zap.String("node", n.Name()))
 		}
-		g.noteOp(n, layers, log)
+		g.noteOp(n, layers, w)
 		for _, param := range gradientOf {
 			g.script = append(g.script, event{param: param})
 		}
@@ -60,7 +60,7 @@ func compileGraph(trained []*parameter, log *zap.Logger) (*graph, error) {
 	return g, nil
 }
 
-func (g *graph) noteOp(n *gorgonia.Node, layers map[*gorgonia.BatchNormOp]*batchnorm.Layer, log *zap.Logger) {
+func (g *graph) noteOp(n *gorgonia.Node, layers map[*gorgonia.BatchNormOp]*batchnorm.Layer, w warnings) {
 	switch op := n.Op().(type) {
 	case *gorgonia.BatchNormOp:
 		if layers[op] == nil {
@@ -74,9 +74,8 @@ func (g *graph) noteOp(n *gorgonia.Node, layers map[*gorgonia.BatchNormOp]*batch
 			g.script = append(g.script, event{node: n, layer: layers[inspect.BatchNormOf(n.Op())], backward: true})
 		case inspect.Dropout:
 			g.dropouts = append(g.dropouts, op)
-			if p := inspect.DropProbability(n.Op()); p != 0.5 && n.Deriv() != nil {
-				log.Warn("gorgonia's Dropout has a wrong gradient unless its probability is 0.5; multiply by a mask instead",
-					zap.Float64("probability", p))
+			if n.Deriv() != nil {
+				w.checkDropout(n.Op())
 			}
 		case "":
 			g.foreign = append(g.foreign, op)

@@ -8,7 +8,7 @@ import (
 
 // Join says that this rank is out of data. It serves the steps of the others, with gradients of zero, until all have
 // called it. Then every rank has the weights and BatchNorm statistics of the one that finished last, and the state of
-// its Config.Solver; gorgonia's own solvers hide theirs, so one with momentum cannot be used for a further epoch.
+// its Config.Solver. A solver with momentum that is not given there stays unequal, and training on ends in ErrDrift.
 //
 // Gradients that this rank has accumulated go into the next step that any rank takes. A collective that the others make
 // outside this model, while a rank is in Join, fails with pg.ErrMismatch. Join includes a Reset.

@@ -91,15 +91,6 @@ func TestEpochsOfUnevenLengthWithEveryHook(t *testing.T) {
 	}
 }
 
-func TestAStaleSolverAfterJoinIsExplained(t *testing.T) {
-	errs := attempt(t, mlps(2, 4), same(ddp.Config{}), func(r replica) error {
-		momentum := G.NewMomentum()
-		err := errors.Join(r.steps(1+2*r.rank, momentum), r.Join(r.ctx), r.steps(4, momentum))
-		return errors.Join(err, r.group.Barrier(r.ctx))
-	})
-	requireAllFail(t, errs, ddp.ErrDrift, "set Config.Solver")
-}
-
 func TestFailIfUneven(t *testing.T) {
 	for _, synced := range []bool{false, true} {
 		nets := convNets(4, 4, 4)
@@ -156,6 +147,18 @@ func TestBatchWeightsWithAccumulation(t *testing.T) {
 		runStock(t, serial, first)
 	}
 	requireClose(t, scaled(serial.Gradients(), 1.0/6), nets[0].Gradients(), 1e-13)
+}
+
+func TestLocalSGDAveragesATensorThatTwoParametersShare(t *testing.T) {
+	nets := build(2, func(net *models.Net, _ int) *models.Net {
+		w := net.Param("w", 0.5, 4, 4)
+		net.Params = append(net.Params, net.Node("again", w.Value()))
+		return net.Fit(G.Must(G.Mul(G.Must(G.Mul(net.Input("x", 3, 4), w)), net.Params[1])))
+	})
+	train(t, nets, same(ddp.Config{Hook: hooks.LocalSGD(hooks.LocalSGDConfig{})}), func(r replica) error {
+		return errors.Join(r.steps(2, sgd()), r.AverageWeights(r.ctx))
+	})
+	requireEqualReplicas(t, nets)
 }
 
 func TestLocalSGDAveragesTheWeights(t *testing.T) {

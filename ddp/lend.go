@@ -29,25 +29,11 @@ func (m *Model) lendArrays() (weights, solver []loan.Array, _ error) {
 		}
 		weights = append(weights, loan.Array{Name: p.name, Shape: p.shape, Data: data})
 	}
-	if m.config.Solver == nil {
-		return weights, nil, nil
-	}
-	state, err := m.config.Solver.State(nodesOf(m.trained))
+	state, err := m.solverState()
 	for _, a := range state {
 		solver = append(solver, loan.Array(a))
 	}
 	return weights, solver, err
 }
 
-func (m *Model) lendNorms() []*gorgonia.BatchNormOp {
-	if m.graph == nil {
-		return nil
-	}
-	var nodes gorgonia.Nodes
-	for _, e := range m.graph.script {
-		if e.node != nil {
-			nodes = append(nodes, e.node)
-		}
-	}
-	return loan.NormsOf(nodes)
-}
+func (m *Model) lendNorms() []*gorgonia.BatchNormOp { return m.norms.ops }

@@ -27,6 +27,7 @@ type Model struct {
 	norms    norms
 	reducer  *reducer.Reducer
 	recorder *logger.Recorder
+	warnings warnings
 
 	gradients [][]byte // the reducer's memory for each of trained
 	next      batch    // what has been said of the next pass
@@ -54,10 +55,10 @@ func New(ctx context.Context, g *pg.Group, params gorgonia.Nodes, c Config) (*Mo
 	if ctx == nil || g == nil {
 		return nil, invalidf("the context or the group is nil")
 	}
+	m := &Model{group: g, config: c, warnings: newWarnings(c.Logger, g.Rank())}
 	if c.Logger == nil {
-		c.Logger = zap.NewNop()
+		m.config.Logger = zap.NewNop()
 	}
-	m := &Model{group: g, config: c}
 	facts, failure := m.prepare(params)
 	err := m.inTurn("new model", func(g *pg.Group) error { return agree(ctx, g, facts, failure) })
 	if err == nil {
@@ -97,16 +98,16 @@ func (m *Model) prepare(nodes gorgonia.Nodes) (_ []fact, err error) {
 	case m.config.Dynamic:
 		_, err = newFinder(m.trained)
 	default:
-		if m.graph, err = compileGraph(m.trained, m.config.Logger.With(zap.Int("rank", m.group.Rank()))); err == nil {
-			m.norms.attach(m)
-		}
+		m.graph, err = compileGraph(m.trained, m.warnings)
 	}
 	if err != nil {
 		return nil, err
 	}
+	m.norms.attach(m)
 	m.recorder, err = logger.New(m.group, m.config.Logger, m.config.Profile, logger.Model{
 		Name: inspect.GraphName(nodes[0].Graph()), BLAS: fmt.Sprintf("%T", gorgonia.WhichBLAS()),
 		BroadcastBuffers: len(m.norms.statistics) > 0 && !m.config.SyncBatchNorm, SyncBatchNorm: m.config.SyncBatchNorm,
+		Dynamic: m.config.Dynamic,
 	})
 	if err != nil {
 		return nil, err

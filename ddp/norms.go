@@ -9,14 +9,16 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/lockstep-go/lockstep/ddp/internal/batchnorm"
+	"github.com/lockstep-go/lockstep/ddp/internal/loan"
 	"github.com/lockstep-go/lockstep/ddp/internal/replay"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/reducer"
 )
 
-// norms keeps a model's BatchNorm layers in step across the ranks. Its zero value has no layers.
+// norms keeps a model's BatchNorm layers in step across the ranks.
 type norms struct {
 	model      *Model
+	ops        []*gorgonia.BatchNormOp // in the order of their creation
 	statistics []array
 	synced     bool // the layers communicate within each pass
 
@@ -31,11 +33,19 @@ type norms struct {
 
 func (n *norms) attach(m *Model) {
 	n.model = m
-	for i, layer := range m.graph.layers {
+	var nodes gorgonia.Nodes
+	if m.graph == nil {
+		nodes = m.params[0].node.Graph().AllNodes()
+	} else {
+		m.graph.program.Walk(func(node *gorgonia.Node, _ []int) { nodes = append(nodes, node) })
+	}
+	n.ops = loan.NormsOf(nodes)
+	for i, op := range n.ops {
+		layer := batchnorm.NewLayer(op)
 		n.add(fmt.Sprintf("batchnorm%d.running_mean", i), layer.Mean)
 		n.add(fmt.Sprintf("batchnorm%d.running_var", i), layer.Variance)
 	}
-	if n.synced = m.config.SyncBatchNorm && len(m.graph.layers) > 0; !n.synced {
+	if n.synced = m.config.SyncBatchNorm && len(n.ops) > 0; !n.synced {
 		return
 	}
 	synced := make(map[*gorgonia.Node]replay.Func)
@@ -73,11 +83,24 @@ func (n *norms) begin(ctx context.Context, b batch) {
 	if b.weighted {
 		n.batch.Weight = b.weight
 	}
-	if !n.stepOpen {
-		n.stepOpen, n.before = true, n.before[:0]
-		for _, a := range n.statistics {
-			n.before = append(n.before, a.data.Bytes()...)
-		}
+	if !n.stepOpen && !n.model.config.Dynamic {
+		n.mark()
+	}
+	n.stepOpen = true
+}
+
+func (n *norms) mark() {
+	n.before = n.before[:0]
+	for _, a := range n.statistics {
+		n.before = append(n.before, a.data.Bytes()...)
+	}
+}
+
+// settle follows a broadcast of the statistics. A Dynamic model must note them here: its next pass begins only
+// after the caller's machine has changed them.
+func (n *norms) settle() {
+	if n.model.config.Dynamic {
+		n.mark()
 	}
 }
 
@@ -102,6 +125,7 @@ func (n *norms) conclude(ctx context.Context, result reducer.Result) error {
 	if n.synced || len(n.statistics) == 0 {
 		return nil
 	}
+	defer n.settle()
 	return n.model.broadcast(ctx, "BatchNorm statistics", n.statistics, result.Active[0])
 }
 
@@ -127,6 +151,7 @@ func (n *norms) mirror(ctx context.Context, pass *reducer.Pass) (err error) {
 	if err != nil || !pass.Syncs() {
 		return err
 	}
+	n.model.unused = result.Unused
 	return n.conclude(ctx, result)
 }
 

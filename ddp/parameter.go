@@ -104,16 +104,9 @@ func (p *parameter) weights() (pg.Buffer, error) {
 // adopt claims the node, and gives it a gradient in inBucket or, if that is nil, on the heap.
 func (p *parameter) adopt(inBucket []byte) {
 	*inspect.Claim(p.node) = true
-	_, dense := p.node.Value().(*tensor.Dense)
-	switch {
-	case !dense && p.dtype == pg.Float32:
-		p.grad = gorgonia.NewF32(0)
-	case !dense:
-		p.grad = gorgonia.NewF64(0)
-	case inBucket == nil || len(p.shape) == 0:
-		p.grad = p.node.Value().(*tensor.Dense).Clone().(*tensor.Dense)
-		clear(p.gradBytes())
-	default:
+	if inBucket == nil || len(p.shape) == 0 {
+		p.grad = p.zeros()
+	} else {
 		backing := tensor.WithBacking(inspect.As[float64](inBucket))
 		if p.dtype == pg.Float32 {
 			backing = tensor.WithBacking(inspect.As[float32](inBucket))
@@ -122,6 +115,14 @@ func (p *parameter) adopt(inBucket []byte) {
 		p.grad = p.view
 	}
 	p.bind(p.node)
+}
+
+// zeros returns a value like the parameter's, on the heap.
+func (p *parameter) zeros() gorgonia.Value {
+	like, _ := gorgonia.CloneValue(p.node.Value()) // fails only for kinds of value that borrow has refused
+	memory, _ := inspect.Bytes(like)
+	clear(memory)
+	return like
 }
 
 // bind makes grad the gradient of node, which has the parameter's value. gorgonia's machines replace gradients.

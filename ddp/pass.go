@@ -34,7 +34,8 @@ func (m *Model) RunAll() error { return m.Run(context.Background()) }
 func (m *Model) Run(ctx context.Context) error { return m.run(ctx, synchronising) }
 
 // Accumulate is RunAll without the averaging: the gradients add up on this rank, and the next RunAll averages
-// their sum. It is local, except under SyncBatchNorm. Call Reset after it, but not the solver.
+// their sum. It is local, except under SyncBatchNorm and when local SGD is due to average the weights.
+// Call Reset after it, but not the solver.
 func (m *Model) Accumulate() error { return m.run(context.Background(), accumulating) }
 
 // Reset readies the model for its next pass. It leaves the gradients alone: solvers zero them.
@@ -174,7 +175,7 @@ func (m *Model) stepFailed(err error) error {
 	case errors.Is(err, ErrUneven):
 		m.norms.undo()
 	case errors.Is(err, ErrDrift) && m.staleHint:
-		return fmt.Errorf("%w; if the solver has momentum, Join left that unequal: use one of ddp/solver's, and set Config.Solver", err)
+		return fmt.Errorf("%w; if the solver has momentum, Join left that unequal: set Config.Solver", err)
 	}
 	return err
 }

@@ -2,7 +2,6 @@ package ddp
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/lockstep-go/lockstep/pg"
 )
@@ -27,14 +26,12 @@ func (m *Model) state() ([]array, error) {
 		state = append(state, array{p.name, p.shape, weights})
 	}
 	state = append(state, m.norms.statistics...)
-	if m.config.Solver != nil {
-		arrays, err := m.config.Solver.State(nodesOf(m.trained))
-		if err != nil {
-			return nil, fmt.Errorf("ddp: reading the state of Config.Solver: %w", err)
-		}
-		for _, a := range arrays {
-			state = append(state, array{"solver." + a.Name, a.Shape, a.Data})
-		}
+	arrays, err := m.solverState()
+	if err != nil {
+		return nil, err
+	}
+	for _, a := range arrays {
+		state = append(state, array{"solver." + a.Name, a.Shape, a.Data})
 	}
 	return append(state, array{name: "ddp.steps", data: pg.Of(m.steps[:])}), nil
 }
@@ -46,6 +43,7 @@ func (m *Model) broadcastState(ctx context.Context, root int) error {
 		m.group.Abort(err)
 		return err
 	}
+	defer m.norms.settle()
 	return m.broadcast(ctx, "model state", state, root)
 }
 

@@ -1,8 +1,10 @@
 package ddp_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"log"
 	"reflect"
 	"runtime"
 	"testing"
@@ -306,6 +308,20 @@ func TestDropoutWarnsUnlessItsGradientIsRight(t *testing.T) {
 		wrap(t, dropped(p), ddp.Config{Logger: zap.New(core)})
 		assert.Equal(t, warnings, logs.FilterMessageSnippet("Dropout").FilterField(zap.Float64("probability", p)).Len())
 	}
+}
+
+func TestWithoutALoggerRankZeroStillWarns(t *testing.T) {
+	var output bytes.Buffer
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&output)
+	for _, net := range models.Zoo() {
+		wrap(t, net(newNet(0), 4), ddp.Config{})
+	}
+	wrap(t, dropped(0.2), ddp.Config{Logger: zap.NewNop()})
+	assert.Empty(t, output.String())
+
+	train(t, []*models.Net{dropped(0.2), dropped(0.2)}, same(ddp.Config{}), func(replica) error { return nil })
+	assert.Regexp(t, `^ddp: warning: gorgonia's Dropout .* \{"probability": 0.2\}\n$`, output.String())
 }
 
 func TestDropoutFollowsTheKindOfPass(t *testing.T) {

@@ -69,7 +69,7 @@ type Config struct {
 	// AverageWeights, on their goroutine. Without it there is no drift guard, and local SGD is refused.
 	Weights func() []pg.Buffer
 	// DriftCheckEvery is the number of steps between comparisons of the ranks' weights, which are also compared
-	// after steps 1, 2, 4 and so on up to that. Zero means 100, and a negative number never.
+	// 1, 2, 4 and so on steps after New and after each Join. Zero means 100, and a negative number never.
 	DriftCheckEvery int
 
 	// Logger is told of skipped steps. Nil means silence.

@@ -12,12 +12,13 @@ import (
 // guard is the state of the check that the replicas are equal.
 type guard struct {
 	sums       []uint32 // of each parameter's weights, at the last check
+	since      int      // the step from which the schedule counts
 	silentHook bool     // in the last step
 	averaged   bool     // since the last step
 }
 
 func (r *Reducer) driftCheckDue() bool {
-	every := r.config.DriftCheckEvery
+	every, steps := r.config.DriftCheckEvery, r.steps-r.guard.since
 	switch {
 	case every < 0 || r.group.Size() == 1:
 		return false
@@ -25,7 +26,7 @@ func (r *Reducer) driftCheckDue() bool {
 		// The solvers' state differs too, so the weights stay equal only until the next update.
 		return r.guard.averaged
 	}
-	return r.guard.silentHook || r.steps%every == 0 && r.steps > 0 || r.steps < every && bits.OnesCount(uint(r.steps)) == 1
+	return r.guard.silentHook || r.steps%every == 0 && r.steps > 0 || steps < every && bits.OnesCount(uint(steps)) == 1
 }
 
 // addDigest puts a checksum of the weights into the control message, when one is due.

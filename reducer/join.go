@@ -41,7 +41,8 @@ func (r *Reducer) Join(ctx context.Context, mirror func(*Pass) error) (Joined, e
 		}
 		if agreed.intent == toFollow {
 			last := r.lastActive
-			r.lastActive = r.group.Size() - 1
+			// A solver whose state the caller does not hand round makes the very next update differ.
+			r.lastActive, r.guard.since = r.group.Size()-1, r.steps
 			return Joined{Last: last, Stop: agreed.stop}, nil
 		}
 	}
@@ -115,9 +116,13 @@ func (r *Reducer) average(ctx context.Context, among []int) error {
 	if slices.Contains(among, r.group.Rank()) {
 		share = 1 / float64(len(among))
 	}
-	ops := make([]pg.Op, len(weights))
-	for i, w := range weights {
-		ops[i] = pg.AllReduceOp(w, pg.Sum).PreMul(share)
+	// Parameters may share their weights, but the buffers of one call may not overlap.
+	ops, listed := make([]pg.Op, 0, len(weights)), make(map[uintptr]bool)
+	for _, w := range weights {
+		if w.Len() > 0 && !listed[w.Address()] {
+			listed[w.Address()] = true
+			ops = append(ops, pg.AllReduceOp(w, pg.Sum).PreMul(share))
+		}
 	}
 	r.stepped, r.guard.averaged = false, true
 	turn := r.reserve("average")

@@ -107,3 +107,13 @@ func TestAdamWLeavesTheWeightsAlone(t *testing.T) {
 	require.NoError(t, G.NewAdamW(G.WithLearnRate(0.1)).Step(G.NodesToValueGrads(net.Params)))
 	assert.Equal(t, before, net.Weights())
 }
+
+func TestMomentumGivesAScalarNoMomentum(t *testing.T) {
+	w := G.NodeFromAny(G.NewGraph(), G.NewF64(0), G.WithName("w"))
+	momentum := G.NewMomentum(G.WithLearnRate(1), G.WithMomentum(0.5))
+	for range 2 {
+		G.WithGrad(G.NewF64(1))(w)
+		require.NoError(t, momentum.Step([]G.ValueGrad{w}))
+	}
+	assert.Equal(t, -2.0, w.Value().Data(), "with momentum it would be -2.5")
+}

@@ -1,0 +1,73 @@
+package ddp
+
+import (
+	"fmt"
+	"unsafe"
+
+	"gorgonia.org/gorgonia"
+
+	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/ddp/solver"
+	"github.com/lockstep-go/lockstep/pg"
+)
+
+// solverState returns the live state of Config.Solver. It holds only until the solver's next step,
+// at which gorgonia's Adam replaces its tensors.
+func (m *Model) solverState() ([]solver.Array, error) {
+	var averages []string
+	var arrays []solver.Array
+	switch s := m.config.Solver.(type) {
+	case nil:
+		return nil, nil
+	case solver.Stateful:
+		state, err := s.State(nodesOf(m.trained))
+		if err != nil {
+			return nil, fmt.Errorf("ddp: reading the state of Config.Solver: %w", err)
+		}
+		return state, nil
+	case *gorgonia.VanillaSolver:
+	case *gorgonia.Momentum:
+		averages = []string{"velocity"}
+	case *gorgonia.RMSPropSolver:
+		averages = []string{"mean_square"}
+	case *gorgonia.AdaGradSolver:
+		averages = []string{"sum_of_squares"}
+	case *gorgonia.AdamSolver:
+		averages = []string{"mean", "mean_square"}
+		arrays = append(arrays, solver.Array{Name: "step", Data: pg.Of(unsafe.Slice(inspect.AdamSteps(s), 1))})
+	default:
+		return nil, invalidf("the state of Config.Solver, a %T, cannot be read; make it a solver.Stateful", s)
+	}
+	arrays = append(arrays, solver.Array{Name: "learn_rate", Data: pg.Of(unsafe.Slice(inspect.LearnRate(m.config.Solver), 1))})
+	if averages == nil {
+		return arrays, nil
+	}
+	cached, err := cachedArrays(m.config.Solver, m.trained, averages)
+	return append(arrays, cached...), err
+}
+
+// cachedArrays lends what one of gorgonia's solvers keeps for params, making the zeros that its first step would.
+func cachedArrays(s gorgonia.Solver, params []*parameter, averages []string) (arrays []solver.Array, _ error) {
+	const advice = "give its Step the parameters that are not frozen, in the order in which New got them"
+	cache := inspect.SolverCache(s, len(params))
+	if len(cache) != len(params) {
+		return nil, invalidf("Config.Solver has stepped %d parameters, but the model trains %d; %s", len(cache), len(params), advice)
+	}
+	for i, p := range params {
+		for j, name := range averages {
+			place := cache[i][j]
+			if *place == nil {
+				*place = p.zeros()
+			}
+			data, err := borrow(*place)
+			if err != nil || data.DType() != p.dtype || data.Len() != p.shape.TotalSize() {
+				return nil, invalidf("the state of Config.Solver at position %d does not fit the parameter %v; %s", i, p, advice)
+			}
+			arrays = append(arrays, solver.Array{Name: p.name + "." + name, Shape: p.shape, Data: data})
+		}
+		if second := cache[i][1]; *second == nil {
+			*second = gorgonia.NewF64(0) // read by Adam alone
+		}
+	}
+	return arrays, nil
+}
