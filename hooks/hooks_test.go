@@ -90,7 +90,7 @@ func TestBytesSent(t *testing.T) {
 		hook hooks.Hook
 		want int64
 	}{
-		{hooks.AllReduce(), whole}, {hooks.FP16(), whole / 2}, {hooks.NoOp(), 0},
+		{hooks.AllReduce(), whole}, {hooks.FP16(), whole / 2}, {hooks.BF16(), whole / 2}, {hooks.NoOp(), 0},
 		{power, factors}, {hooks.BF16Around(power), factors / 2},
 	} {
 		assert.Equal(t, c.want, bytesOfLastStep(t, c.hook, mlp, rt.All(1)), c.hook.String())
