@@ -13,6 +13,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/ddp"
 	"github.com/lockstep-go/lockstep/ddp/solver"
+	"github.com/lockstep-go/lockstep/internal/cuda"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/nccl"
 )
@@ -108,9 +109,19 @@ func (r onGPU) timeTraining(ctx context.Context, runs, width int) error {
 
 // gpuDescribeWorker prints the number of GPUs, and what the figures depend on.
 func gpuDescribeWorker(context.Context, *pg.Group, []string) error {
-	info, err := nccl.Connector{}.Probe()
-	if err == nil {
-		fmt.Printf("GPUs: %d of %s; NCCL %s; CUDA %s\n", len(info.GPUs), info.GPUs[0], info.Version, info.Driver)
+	version, err := nccl.Connector{}.Version()
+	if err != nil {
+		return err
 	}
+	driver, err := cuda.Open()
+	if err != nil {
+		return err
+	}
+	names, err := driver.Names()
+	if err != nil {
+		return err
+	}
+	newest, err := driver.Version()
+	fmt.Printf("GPUs: %d of %s; %s; CUDA %s\n", len(names), names[0], version, newest)
 	return err
 }

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -13,13 +12,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/lockstep-go/lockstep/internal/cuda/cudatest"
 	"github.com/lockstep-go/lockstep/pg"
-	"github.com/lockstep-go/lockstep/pg/nccl"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
 )
 
 func TestExamineSaysWhyALibraryIsMissing(t *testing.T) {
-	for _, library := range []string{"MPI", "UCC", "NCCL"} {
+	for _, library := range []string{"MPI", "UCC", "NCCL", "CUDA"} {
 		t.Setenv("LOCKSTEP_"+library+"_LIBRARY", "/absent/"+library)
 	}
 	text := Examine(t.Context()).String()
@@ -27,6 +26,7 @@ func TestExamineSaysWhyALibraryIsMissing(t *testing.T) {
 	assert.Regexp(t, `(?s)SIMD .*Interface .*127\.0\.0\.1.*BLAS .*GPU`, text)
 	if runtime.GOOS == "linux" {
 		assert.Contains(t, text, "Shared memory  works")
+		assert.Regexp(t, "GPUs +not available: .*/absent/CUDA", text)
 		for _, library := range []string{"MPI", "UCC", "NCCL"} {
 			assert.Regexp(t, library+" +not available: .*/absent/"+library, text)
 		}
@@ -34,15 +34,16 @@ func TestExamineSaysWhyALibraryIsMissing(t *testing.T) {
 }
 
 func TestGPUs(t *testing.T) {
+	cudatest.Use(t)
 	var m Machine
-	m.addGPUs(nccl.Info{Library: "libnccl.so.2", Version: "2.28.9", Driver: "13.0", GPUs: []string{"H100"}}, nil)
-	m.addGPUs(nccl.Info{Library: "libnccl.so.2", Version: "2.28.9"}, errors.Join(nil, errors.New("no driver")))
-	m.addGPUs(nccl.Info{}, errors.Join(errors.New("no library"), errors.New("no driver")))
-	assert.Equal(t, []Fact{
-		{"NCCL", "2.28.9 (libnccl.so.2)"}, {"GPU 0", "H100, driver for CUDA 13.0"},
-		{"NCCL", "2.28.9 (libnccl.so.2)"}, {"GPUs", "not available: no driver"},
-		{"NCCL", "not available: no library"}, {"GPUs", "not available: no driver"},
-	}, m.Facts)
+	assert.NoError(t, m.addGPUs())
+	assert.Contains(t, m.Facts, Fact{"GPU 1", "Double 1, driver for CUDA 13.0"})
+}
+
+func TestFactsThatDifferByRankStayTogether(t *testing.T) {
+	on := func(cpus string) Machine { return Machine{Facts: []Fact{{"CPUs", cpus}, {"SIMD", "AVX2"}}} }
+	assert.Equal(t, []Fact{{"CPUs", "2 [rank 0]"}, {"CPUs", "1 [rank 1]"}, {"SIMD", "AVX2"}, {"Runs", "rank 0 and rank 1"}},
+		merge([]Machine{on("2"), on("1")}, []int{0, 1}).Facts)
 }
 
 func TestCheckJob(t *testing.T) {

@@ -104,6 +104,9 @@ func merge(machines []Machine, members []int) Machine {
 			finders[fact] = append(finders[fact], rank)
 		}
 	}
+	firstSeen := slices.Clone(merged.Facts)
+	place := func(f Fact) int { return slices.IndexFunc(firstSeen, func(o Fact) bool { return o.Name == f.Name }) }
+	slices.SortStableFunc(merged.Facts, func(a, b Fact) int { return place(a) - place(b) })
 	for i, fact := range merged.Facts {
 		if len(finders[fact]) < len(members) {
 			merged.Facts[i].Value += " [" + ranks.Name(finders[fact]) + "]"

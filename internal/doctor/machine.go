@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/lockstep-go/lockstep/ddp/blas"
+	"github.com/lockstep-go/lockstep/internal/cuda"
 	"github.com/lockstep-go/lockstep/internal/kernel"
 	"github.com/lockstep-go/lockstep/internal/machine"
 	"github.com/lockstep-go/lockstep/internal/words"
@@ -64,11 +65,15 @@ func Examine(ctx context.Context) Machine {
 	for _, library := range []struct {
 		name    string
 		version func() (string, error)
-	}{{"BLAS", blas.UseNative}, {"MPI", mpi.Connector{}.Version}, {"UCC", ucc.Connector{}.Version}} {
+	}{
+		{"BLAS", blas.UseNative}, {"MPI", mpi.Connector{}.Version}, {"UCC", ucc.Connector{}.Version}, {"NCCL", nccl.Connector{}.Version},
+	} {
 		version, err := library.version()
 		m.add(library.name, version, err)
 	}
-	m.addGPUs(nccl.Connector{}.Probe())
+	if err := m.addGPUs(); err != nil {
+		m.add("GPUs", "", err)
+	}
 	return m
 }
 
@@ -106,20 +111,18 @@ func (m *Machine) addInterfaces() {
 	}
 }
 
-func (m *Machine) addGPUs(info nccl.Info, err error) {
-	// Probe joins the library's error and the driver's, in that order.
-	library, driver := err, err
-	if both, ok := err.(interface{ Unwrap() []error }); ok && len(both.Unwrap()) == 2 {
-		library, driver = both.Unwrap()[0], both.Unwrap()[1]
+func (m *Machine) addGPUs() error {
+	driver, err := cuda.Open()
+	if err != nil {
+		return err
 	}
-	if info.Version != "" {
-		library = nil
+	version, err := driver.Version()
+	if err != nil {
+		return err
 	}
-	m.add("NCCL", fmt.Sprintf("%s (%s)", info.Version, info.Library), library)
-	if len(info.GPUs) == 0 {
-		m.add("GPUs", "none found", driver)
+	names, err := driver.Names()
+	for i, name := range names {
+		m.add(fmt.Sprint("GPU ", i), fmt.Sprintf("%s, driver for CUDA %s", name, version), nil)
 	}
-	for i, name := range info.GPUs {
-		m.add(fmt.Sprint("GPU ", i), fmt.Sprintf("%s, driver for CUDA %s", name, info.Driver), nil)
-	}
+	return err
 }

@@ -43,11 +43,11 @@ func Example() {
 	}
 }
 
-func ExampleConnector_Probe() {
-	info, err := nccl.Connector{}.Probe()
+func ExampleDevices() {
+	names, err := nccl.Devices()
 	if err != nil {
 		fmt.Println("no NCCL backend here:", err)
 		return
 	}
-	fmt.Printf("NCCL %s, CUDA %s, GPUs %q\n", info.Version, info.Driver, info.GPUs)
+	fmt.Printf("room for %d ranks, on %q\n", len(names), names)
 }

@@ -39,8 +39,10 @@ func TestTheRealLibraryLoads(t *testing.T) {
 	path := peertest.Need(t, "cuda/lib/libnccl.so.2")
 	cudatest.CheckSymbols[api](t, path)
 	t.Setenv("LOCKSTEP_CUDA_LIBRARY", peertest.Need(t, cudatest.Toolkit+"/lib/stubs/libcuda.so"))
-	info, err := Connector{Library: path}.Probe()
-	assert.Equal(t, Info{Library: path, Version: "2.29.3"}, info)
+	version, err := Connector{Library: path}.Version()
+	require.NoError(t, err)
+	assert.Equal(t, "NCCL 2.29.3 ("+path+")", version)
+	_, err = Devices()
 	assert.ErrorContains(t, err, "NVIDIA's driver")
 
 	lib, err := load(path)

@@ -115,29 +115,27 @@ func cString(text string) *byte {
 	return &append([]byte(text), 0)[0]
 }
 
-// Info describes a machine's NCCL and GPUs.
-type Info struct {
-	Library string   // the path or file name that NCCL was loaded by
-	Version string   // NCCL's, such as "2.28.9"
-	Driver  string   // the newest version of CUDA that the driver can run, such as "13.0"
-	GPUs    []string // the names of those that this process may use, by ordinal
+// Version loads the library without starting the driver, and returns its name, version and path.
+func (n Connector) Version() (string, error) {
+	lib, err := load(n.Library)
+	if err != nil {
+		return "", fmt.Errorf("nccl: %w", err)
+	}
+	return fmt.Sprintf("NCCL %v (%s)", lib.version, lib.name), nil
 }
 
-// Probe loads what n would use, without joining a group. With an error, the Info holds whatever was found.
-func (n Connector) Probe() (Info, error) {
-	var info Info
-	lib, missing := load(n.Library)
-	if missing == nil {
-		info.Library, info.Version = lib.name, lib.version.String()
-	}
+// Devices returns the name of each GPU that this process may use, by ordinal, or an error if there is none.
+// A host can run at most that many ranks, since NCCL refuses two on one GPU.
+func Devices() ([]string, error) {
 	driver, err := cuda.Open()
-	if err == nil {
-		info.Driver, err = driver.Version()
+	if err != nil {
+		return nil, fmt.Errorf("nccl: %w", err)
 	}
-	if err == nil {
-		info.GPUs, err = driver.Names()
+	names, err := driver.Names()
+	if err != nil {
+		return nil, fmt.Errorf("nccl: %w", err)
 	}
-	return info, errors.Join(missing, err)
+	return names, nil
 }
 
 func invalidf(format string, args ...any) error {

@@ -182,14 +182,15 @@ func TestRefusalsToConnect(t *testing.T) {
 	}
 }
 
-func TestProbe(t *testing.T) {
+func TestVersionAndDevices(t *testing.T) {
 	double := cudatest.Use(t)
-	info, err := nccl.Connector{}.Probe()
+	version, err := nccl.Connector{}.Version()
 	require.NoError(t, err)
-	assert.Equal(t, nccl.Info{Library: double.Path, Version: "2.29.3", Driver: "13.0", GPUs: info.GPUs}, info)
-	assert.Equal(t, "Double 1", info.GPUs[1])
-
-	info, err = nccl.Connector{Library: "/absent/libnccl.so"}.Probe()
+	assert.Equal(t, "NCCL 2.29.3 ("+double.Path+")", version)
+	_, err = nccl.Connector{Library: "/absent/libnccl.so"}.Version()
 	assert.ErrorContains(t, err, "/absent/libnccl.so")
-	assert.NotEmpty(t, info.GPUs, "what was found is still reported")
+
+	names, err := nccl.Devices()
+	require.NoError(t, err)
+	assert.Equal(t, "Double 1", names[1])
 }
