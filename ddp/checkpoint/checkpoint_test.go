@@ -228,7 +228,7 @@ func TestInterruptedWriteLeavesTheOldFile(t *testing.T) {
 	dir := t.TempDir()
 	path, tensors := filepath.Join(dir, "run"), []tensor{newTensor("values/a", pg.Of([]int64{1, 2}), 2)}
 	require.NoError(t, os.WriteFile(path, []byte("old"), 0o600))
-	litter, err := createPartial(path)
+	litter, err := createPartial(path, newFileMode)
 	require.NoError(t, errors.Join(err, litter.Close()))
 	pulses := 0
 	require.ErrorIs(t, writeFile(path, tensors, func() error {
@@ -239,4 +239,28 @@ func TestInterruptedWriteLeavesTheOldFile(t *testing.T) {
 	}), context.Canceled)
 	require.Equal(t, "old", string(contents(t, path)))
 	require.Equal(t, []string{"run"}, namesIn(t, dir))
+}
+
+func TestWritersLeaveEachOthersPartialFilesAlone(t *testing.T) {
+	dir := folder(t.TempDir())
+	best := filepath.Join(string(dir), "best")
+	var others []string
+	for _, path := range []string{dir.path(9), best + ".safetensors"} {
+		partial, err := createPartial(path, newFileMode)
+		require.NoError(t, errors.Join(err, partial.Close()))
+		others = append(others, partial.Name())
+	}
+	idle := func() error { return nil }
+	require.NoError(t, errors.Join(dir.add(4, 1, nil, idle), writeFile(best, nil, idle)))
+	for _, path := range others {
+		require.FileExists(t, path)
+	}
+}
+
+func TestHookStateOfOtherSettingsIsRefusedAtTheFirstStep(t *testing.T) {
+	other := recipe{hook: hooks.PowerSGD(hooks.PowerSGDConfig{Rank: 2, Warmup: 2})}
+	_, errs := other.with(t, 1, func(ctx context.Context, t *trainee) error {
+		return errors.Join(Load(ctx, t.group, version1, t.state()), t.train(ctx, nil))
+	})
+	require.ErrorContains(t, errs[0], "was it saved with other settings?")
 }

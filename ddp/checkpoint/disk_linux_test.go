@@ -64,4 +64,14 @@ func TestPipeIsRefusedWithoutWaiting(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pipe")
 	require.NoError(t, syscall.Mkfifo(path, 0o600))
 	require.ErrorIs(t, LoadWeights(path, "", newNet(1, 12).Params), pg.ErrInvalid)
+	require.ErrorIs(t, writeFile(path, nil, nil), pg.ErrInvalid)
+}
+
+func TestPrivateFileStaysPrivate(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "run")
+	require.NoError(t, os.WriteFile(path, nil, 0o600))
+	saveAfter(t, 1, path)
+	info, err := os.Stat(path)
+	require.NoError(t, err)
+	require.Equal(t, os.FileMode(0o600), info.Mode())
 }

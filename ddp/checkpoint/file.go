@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 const (
@@ -18,6 +19,7 @@ const (
 	nameSuffix    = ".safetensors"
 	partialSuffix = ".partial"
 	chunkBytes    = 8 << 20
+	newFileMode   = 0o666 // less the umask
 )
 
 // A pulse is called as work on a file advances. Its error ends the work.
@@ -52,11 +54,17 @@ func (f pacedFile) inChunks(b []byte, move func(chunk []byte, done int) (int, er
 
 // writeFile replaces path in one step, once the new contents are on the disk.
 func writeFile(path string, tensors []tensor, p pulse) error {
+	mode := fs.FileMode(newFileMode)
+	if old, err := os.Stat(path); err == nil && !old.Mode().IsRegular() {
+		return invalidf("it is there already, and is not a regular file")
+	} else if err == nil {
+		mode = old.Mode().Perm() // a private file stays private
+	}
 	dir := filepath.Dir(path)
-	if err := prepareFolder(dir, filepath.Base(path)+"."); err != nil {
+	if err := prepareFolder(dir, func(name string) bool { return name == filepath.Base(path) }); err != nil {
 		return err
 	}
-	file, err := createPartial(path)
+	file, err := createPartial(path, mode)
 	if err != nil {
 		return err
 	}
@@ -74,19 +82,21 @@ func writeFile(path string, tensors []tensor, p pulse) error {
 }
 
 // createPartial makes a file of its own for each writer, since a rank 0 that was given up for lost may yet wake.
-func createPartial(path string) (*os.File, error) {
+func createPartial(path string, mode fs.FileMode) (*os.File, error) {
 	name := "." + filepath.Base(path) + "." + rand.Text() + partialSuffix
-	return os.OpenFile(filepath.Join(filepath.Dir(path), name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	return os.OpenFile(filepath.Join(filepath.Dir(path), name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 }
 
-// prepareFolder makes dir, and removes what killed writers left there of files whose names start with prefix.
-func prepareFolder(dir, prefix string) error {
+// prepareFolder makes dir, and removes what killed writers left there of the files that are ours.
+func prepareFolder(dir string, ours func(name string) bool) error {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return makeFolder(dir)
 	}
 	for _, e := range entries {
-		if strings.HasPrefix(e.Name(), "."+prefix) && strings.HasSuffix(e.Name(), partialSuffix) {
+		stem, partial := strings.CutSuffix(e.Name(), partialSuffix)
+		name, hidden := strings.CutPrefix(strings.TrimSuffix(stem, filepath.Ext(stem)), ".")
+		if partial && hidden && ours(name) {
 			err = errors.Join(err, remove(filepath.Join(dir, e.Name())))
 		}
 	}
@@ -115,7 +125,11 @@ func syncFolder(dir string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(folder.Sync(), folder.Close())
+	defer folder.Close()
+	if err := folder.Sync(); !errors.Is(err, syscall.EINVAL) && !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil // as on some network file systems
 }
 
 func remove(path string) error {
@@ -165,12 +179,17 @@ func (f folder) path(step int64) string {
 	return filepath.Join(string(f), fmt.Sprintf("%s%09d%s", namePrefix, step, nameSuffix))
 }
 
+// stepOf is the inverse of path, for a name in the folder.
+func (f folder) stepOf(name string) (int64, bool) {
+	step, _ := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(name, namePrefix), nameSuffix), 10, 64)
+	return step, step >= 0 && filepath.Base(f.path(step)) == name
+}
+
 // steps lists the checkpoints, oldest first.
 func (f folder) steps() (steps []int64, _ error) {
 	entries, err := os.ReadDir(string(f))
 	for _, e := range entries {
-		step, _ := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(e.Name(), namePrefix), nameSuffix), 10, 64)
-		if step >= 0 && filepath.Base(f.path(step)) == e.Name() {
+		if step, ok := f.stepOf(e.Name()); ok {
 			steps = append(steps, step)
 		}
 	}
@@ -191,10 +210,10 @@ func (f folder) newest() (string, error) {
 
 // open lists the checkpoints, and finds out now, not hours later, whether one can be added.
 func (f folder) open() ([]int64, error) {
-	if err := prepareFolder(string(f), namePrefix); err != nil {
+	if err := prepareFolder(string(f), func(name string) bool { _, ok := f.stepOf(name); return ok }); err != nil {
 		return nil, err
 	}
-	trial, err := createPartial(f.path(0))
+	trial, err := createPartial(f.path(0), newFileMode)
 	if err != nil {
 		return nil, err
 	}
@@ -204,13 +223,11 @@ func (f folder) open() ([]int64, error) {
 	return f.steps()
 }
 
-// add saves a checkpoint, and only then removes all but the newest few.
+// add saves a checkpoint, and only then removes all but the newest few. It leaves the partial files of other steps alone:
+// this may be a rank 0 that was given up for lost, and those its successor's.
 func (f folder) add(step int64, keep int, tensors []tensor, p pulse) error {
-	if err := prepareFolder(string(f), namePrefix); err != nil {
-		return err
-	}
 	older, err := f.steps()
-	if err != nil {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	if len(older) > 0 && slices.Max(older) > step {
@@ -219,7 +236,7 @@ func (f folder) add(step int64, keep int, tensors []tensor, p pulse) error {
 	if err := writeFile(f.path(step), tensors, p); err != nil {
 		return err
 	}
-	older = slices.DeleteFunc(older, func(s int64) bool { return s == step })
+	older, err = slices.DeleteFunc(older, func(s int64) bool { return s == step }), nil
 	for _, s := range older[:max(len(older)-(keep-1), 0)] {
 		err = errors.Join(err, remove(f.path(s)))
 	}

@@ -29,6 +29,7 @@ const (
 
 	lengthBytes    = 8 // before the header
 	maxHeaderBytes = 64 << 20
+	maxEntryBytes  = 4096 // a tensor's type, shape and offsets
 	maxDimensions  = 32
 )
 
@@ -236,6 +237,9 @@ func decodeMetadata(text json.RawMessage) (metadata map[string]string, _ error) 
 }
 
 func decodeEntry(name string, text json.RawMessage, start, size int64) (stored, error) {
+	if len(text) > maxEntryBytes {
+		return stored{}, errorf(ErrDamaged, "the entry of %.200q takes %d bytes, over the limit of %d", name, len(text), maxEntryBytes)
+	}
 	var e entry
 	if err := json.Unmarshal(text, &e); err != nil {
 		return stored{}, errorf(ErrDamaged, "the entry of %.200q is malformed: %v", name, err)

@@ -46,6 +46,7 @@ const pythonReader = `
 import json, sys, zlib
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from safetensors.torch import load_file
 with safe_open(sys.argv[1], "np") as f:
     metadata, tensors = f.metadata(), {name: f.get_tensor(name) for name in f.keys()}
     for name, t in tensors.items():
@@ -54,6 +55,7 @@ with safe_open(sys.argv[1], "np") as f:
 assert metadata["lockstep.version"] == "1" and tensors["model/steps"] == 4 and tensors["sampler/offset"] == 32
 assert tensors["model/weights/w1"].shape == (10, 12) and tensors["model/weights/gain"].shape == ()
 assert any(name.startswith("model/hook_by_rank/") and len(t) == 2 and t.any() for name, t in tensors.items())
+assert all((t.numpy() == tensors[name]).all() for name, t in load_file(sys.argv[1]).items())
 print(json.dumps(tensors["model/weights/w1"].ravel().tolist()))
 save_file(tensors, sys.argv[2], metadata | {"note": "from Python"})
 `
@@ -125,6 +127,7 @@ func outsized() map[string][]byte {
 		"ends after the file":        withHeader(`{"dtype":"U8","shape":[1073741824],"data_offsets":[0,1073741824]}`),
 		"do not fit":                 withHeader(`{"dtype":"F64","shape":[4294967296,4294967296],"data_offsets":[0,0]}`),
 		"33 dimensions":              withHeader(`{"dtype":"F64","shape":[1` + strings.Repeat(",1", 32) + `],"data_offsets":[0,8]}`),
+		"over the limit of 4096":     withHeader(`{"dtype":"F64","shape":[1` + strings.Repeat(",1", 2100) + `],"data_offsets":[0,8]}`),
 		"does not start where":       withHeader(`{"dtype":"F32","shape":[],"data_offsets":[4,8]}`),
 		"4 bytes after its last":     withHeader(`{"dtype":"F32","shape":[],"data_offsets":[0,4]}`),
 		"unknown type":               withHeader(`{"dtype":"","shape":[],"data_offsets":[0,8]}`),

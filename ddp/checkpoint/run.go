@@ -38,11 +38,13 @@ type Config struct {
 // Run calls train, which builds its models on the group that it is given, calls [Keeper.Resume] once and [Keeper.Step]
 // after each step, and returns their errors. All ranks call it.
 //
-// With a Dir, SIGTERM or SIGINT to any rank makes all save after the same step. Step then returns [ErrStopped], and Run nil.
+// With a Dir, SIGTERM or SIGINT to any rank makes all save after the same step. Step then returns [ErrStopped], and Run nil,
+// so that a launcher sees a clean exit.
 //
 // With MinRanks, when train fails because a rank died, hung or gave up, Run forms a group of the survivors and calls train
 // again. Resume then restores what one survivor had at its last Step. So train must close its models, and must hold all
 // that needs the group or the trained weights: g itself has failed by then, though the caller still closes it.
+// A rank that is lost after others have finished makes those repeat what follows their last Step.
 func Run(ctx context.Context, g *pg.Group, c Config, train func(context.Context, *pg.Group, *Keeper) error) (err error) {
 	if ctx == nil || g == nil {
 		return wrap(invalidf("the context or the group is nil"))
@@ -66,8 +68,12 @@ func Run(ctx context.Context, g *pg.Group, c Config, train func(context.Context,
 			return nil
 		case c.MinRanks == 0 || failure != nil && !k.survivable(ctx, failure):
 			return failure
-		case failure == nil && !errors.Is(k.awaitOthers(ctx), pg.ErrPeerLost):
-			return nil
+		case failure == nil:
+			if err := k.awaitOthers(ctx); err == nil || ctx.Err() != nil {
+				return nil
+			} else if !k.survivable(ctx, err) {
+				return wrap(err)
+			}
 		}
 		if err := k.shrink(ctx, k.group != g); err != nil && failure != nil {
 			return fmt.Errorf("%w; checkpoint: cannot carry on: %w", failure, err)

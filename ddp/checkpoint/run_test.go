@@ -151,6 +151,38 @@ func TestSurvivorsCarryOnFromOneOfThem(t *testing.T) {
 	}
 }
 
+// Otherwise the job would count as a success, without the results that only rank 0 writes.
+func TestRankZeroFailingAfterTheOthersHaveFinishedIsReplaced(t *testing.T) {
+	finished, reporters := make(chan struct{}, 3), make(chan int, 3)
+	all, errs := keep(t, 3, Config{MinRanks: 2}, func(ctx context.Context, first int, trainee *trainee, k *Keeper) error {
+		switch err := trainee.train(ctx, k.Step); {
+		case err != nil:
+			return err
+		case first == 0:
+			<-finished
+			<-finished
+			return errLost
+		case trainee.group.Rank() == 0:
+			reporters <- first
+		default:
+			finished <- struct{}{}
+		}
+		return nil
+	})
+	require.ErrorIs(t, errs[0], errLost)
+	require.NoError(t, errors.Join(errs[1:]...))
+	require.Len(t, reporters, 1)
+	requireEachSampleTwice(t, all[<-reporters])
+}
+
+func TestFolderThatVanishesIsMadeAgain(t *testing.T) {
+	c := Config{Dir: filepath.Join(t.TempDir(), "run"), Every: 20}
+	mustKeep(t, 1, c, func(ctx context.Context, _ int, t *trainee, k *Keeper) error {
+		return errors.Join(os.Remove(c.Dir), t.train(ctx, k.Step))
+	})
+	require.Equal(t, []string{"step-000000020.safetensors"}, namesIn(t, c.Dir))
+}
+
 func TestTooFewSurvivorsReportTheLoss(t *testing.T) {
 	for least, phrase := range map[int]string{0: "rank 1 gave up: lost", 3: "2 of 3 ranks remain, but MinRanks is 3"} {
 		_, errs := keep(t, 3, Config{MinRanks: least}, func(ctx context.Context, rank int, t *trainee, k *Keeper) error {
