@@ -36,7 +36,7 @@ func (g *Group) Alloc(ctx context.Context, t DType, n int) (Buffer, error) {
 }
 
 // PeerBuffer returns another rank's counterpart of b, which came from this group's Alloc, to read or write directly.
-// It is local, and needs a rank that shares memory with this one. Order the accesses with a barrier or with signals.
+// It is local, and needs a group whose ranks all share memory. Order the accesses with a barrier or with signals.
 // The result is valid until b is freed or the group fails or closes; freeing it frees b.
 func (g *Group) PeerBuffer(b Buffer, rank int) (Buffer, error) {
 	symmetric, refusal := g.symmetric(rank, 0)
@@ -58,7 +58,7 @@ func (g *Group) PeerBuffer(b Buffer, rank int) (Buffer, error) {
 	return b, nil
 }
 
-// PutSignal gives one signal to a rank that shares memory with this one, without waiting.
+// PutSignal gives one signal to a rank, without waiting. It needs a group whose ranks all share memory.
 // What this rank wrote before is visible to that rank once its WaitSignal returns. Signals add up.
 func (g *Group) PutSignal(rank, channel int) error {
 	symmetric, refusal := g.symmetric(rank, channel)
@@ -69,7 +69,7 @@ func (g *Group) PutSignal(rank, channel int) error {
 	return symmetric.PutSignal(rank, channel)
 }
 
-// WaitSignal waits for one signal from rank on a channel, and takes it.
+// WaitSignal waits for one signal from rank on a channel, and takes it. A timeout or the end of ctx aborts the group.
 func (g *Group) WaitSignal(ctx context.Context, rank, channel int) error {
 	if ctx == nil {
 		return invalidf("the context is nil")

@@ -157,6 +157,7 @@ func (b *Buffer) addUser(delta int64) {
 }
 
 func (b *Buffer) overlaps(other *Buffer) bool {
-	return b.remote == other.remote && b.count > 0 && other.count > 0 &&
-		b.Address() < other.Address()+uintptr(other.Size()) && other.Address() < b.Address()+uintptr(b.Size())
+	return b.remote == other.remote && b.count > 0 && other.count > 0 && b.Address() < other.end() && other.Address() < b.end()
 }
+
+func (b *Buffer) end() uintptr { return b.Address() + uintptr(b.Size()) }

@@ -49,6 +49,7 @@ type Config struct {
 	Logger *zap.Logger `json:"-"`
 	// OnClose, unless nil, lets whoever opened Store close it. It is called once the group and all groups split or
 	// shrunk from it are closed, with the last one's failure or nil, and its error is added to that Close's.
+	// It is not called if New fails.
 	OnClose func(failure error) error `json:"-"`
 
 	simulated bool          // no other rank exists
@@ -109,13 +110,16 @@ const (
 	// DebugInfo also logs when a group forms, fails and closes.
 	DebugInfo
 	// DebugDetail also logs every call, and compares the ranks' calls through the store
-	// on backends that do not compare them. All ranks must set it, or none.
+	// unless one Monitor carries them all. All ranks must set it, or none.
 	DebugDetail
 )
 
 var debugNames = [...]string{DebugOff: "off", DebugInfo: "info", DebugDetail: "detail"}
 
 func (l DebugLevel) String() string { return debugNames[min(l, DebugDetail)] }
+
+// MarshalText returns the level's name.
+func (l DebugLevel) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
 
 // UnmarshalText reads "off", "info" or "detail", in any case.
 func (l *DebugLevel) UnmarshalText(text []byte) error {

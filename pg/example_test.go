@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
 )
@@ -62,6 +64,89 @@ func ExampleGroup_Split() {
 		return half.Barrier(ctx)
 	})
 	// Output: 1 [2 3]
+}
+
+func ExampleGroup_Alloc() {
+	onRanks(2, func(ctx context.Context, group *pg.Group) error {
+		buffer, err := group.Alloc(ctx, pg.Float32, 1<<20)
+		if err != nil {
+			return err
+		}
+		defer buffer.Free()
+		values, err := pg.View[float32](buffer)
+		if err != nil {
+			return err
+		}
+		values[0] = float32(group.Rank())
+		err = group.AllReduce(ctx, buffer, pg.Avg)
+		if group.Rank() == 0 {
+			fmt.Println(values[0])
+		}
+		return err
+	})
+	// Output: 0.5
+}
+
+func ExampleGroup_SendRecv() {
+	onRanks(3, func(ctx context.Context, group *pg.Group) error {
+		const tag = 0
+		next, previous := (group.Rank()+1)%group.Size(), (group.Rank()+group.Size()-1)%group.Size()
+		sent, received := []int{10 * group.Rank()}, []int{0}
+		source, err := group.SendRecv(ctx, pg.Of(sent), next, pg.Of(received), previous, tag)
+		if group.Rank() == 0 {
+			fmt.Println(received, "from rank", source)
+		}
+		return err
+	})
+	// Output: [20] from rank 2
+}
+
+func ExampleGroup_SparseAllReduce() {
+	onRanks(2, func(ctx context.Context, group *pg.Group) error {
+		s := pg.Sparse{Rows: []int64{9, int64(group.Rank())}, Width: 2, Values: pg.Of([]float32{1, 2, 3, 4})}
+		if err := group.SparseAllReduce(ctx, &s, pg.Sum); err != nil {
+			return err
+		}
+		values, err := pg.View[float32](s.Values)
+		if group.Rank() == 0 {
+			fmt.Println(s.Rows, values)
+		}
+		return err
+	})
+	// Output: [0 1 9] [3 4 3 4 2 4]
+}
+
+func ExampleGroup_Reserve() {
+	onRanks(2, func(ctx context.Context, group *pg.Group) error {
+		var background errgroup.Group
+		turn := group.Reserve("statistics")
+		background.Go(func() error {
+			defer turn.Release()
+			return turn.Group().AllReduce(ctx, pg.Of([]float64{1}), pg.Max)
+		})
+		err := group.Barrier(ctx) // comes after the turn on every rank
+		if group.Rank() == 0 {
+			for _, call := range group.History() {
+				fmt.Println(call.Seq, call.Op)
+			}
+		}
+		return errors.Join(err, background.Wait())
+	})
+	// Output:
+	// 1 allreduce float64[1] max
+	// 2 barrier
+}
+
+func ExampleNewFake() {
+	group, err := pg.NewFake(0, 1024)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer group.Close()
+	samples := []int{32}
+	err = group.AllReduce(context.Background(), pg.Of(samples), pg.Sum)
+	fmt.Println(samples, err)
+	// Output: [32768] <nil>
 }
 
 func ExampleError() {

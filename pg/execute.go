@@ -26,7 +26,7 @@ func (g *Group) expand(ctx context.Context, ops []Op, then func(context.Context)
 	from := 0
 	for i := range ops {
 		op := &ops[i]
-		if op.InSplits != nil {
+		if op.Kind == KindAllToAll && op.InSplits != nil {
 			if err := g.compareSplits(ctx, op); err != nil {
 				return err
 			}
@@ -72,6 +72,9 @@ func (g *Group) call(ctx context.Context, ops []Op, then func(context.Context) e
 	handle := k.history.begin(&call.Signature, "", bytes)
 	var failure *Error
 	if err := k.dispatch(ctx, len(ops) == 0, then); err != nil {
+		if then != nil {
+			k.heed() // what went wrong outside the backend may be the echo of another rank's failure
+		}
 		failure = k.fail(k.classify(ctx, err, k.laggards))
 	}
 	k.history.finish(handle, true, failure != nil)
@@ -106,12 +109,6 @@ func catch(err *error) {
 	}
 }
 
-// comparesAll reports whether every call goes to one backend that compares signatures itself.
-func (k *core) comparesAll() bool {
-	_, monitor := k.backends[0].(Monitor)
-	return k.config.simulated || monitor && len(k.backends) == 1
-}
-
 // within returns a context that also ends when the group does.
 func (k *core) within(ctx context.Context) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(ctx)
@@ -120,35 +117,6 @@ func (k *core) within(ctx context.Context) (context.Context, context.CancelFunc)
 		stop()
 		cancel()
 	}
-}
-
-func (k *core) compareThroughStore(ctx context.Context) error {
-	ctx, cancel := k.within(ctx)
-	defer cancel()
-	s := k.config.Store
-	keys := rankKeys(fmt.Sprintf("call/%d/", k.call.Signature.Seq()), k.config.Size)
-	k.checking.Store(&keys) // kept after a failure, for naming the laggards
-	if err := s.Set(ctx, keys[k.config.Rank], k.call.Signature[:]); err != nil {
-		return err
-	}
-	values, err := s.MultiGet(ctx, keys...)
-	if err != nil {
-		return err
-	}
-	k.checking.Store(nil)
-	signatures := make([]Signature, len(values))
-	for rank, value := range values {
-		copy(signatures[rank][:], value)
-	}
-	if err := Compare(signatures); err != nil {
-		return err
-	}
-	// Every rank has reached this comparison, so none still needs the one before.
-	if k.lastChecked != "" {
-		_, err = s.Delete(ctx, k.lastChecked)
-	}
-	k.lastChecked = keys[k.config.Rank]
-	return err
 }
 
 // compareSplits checks that each rank expects what the others will send it, which no signature can say.

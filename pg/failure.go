@@ -4,17 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
-	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/lockstep-go/lockstep/internal/ranks"
 )
-
-// closeGrace is how long Close lets calls in flight finish.
-const closeGrace = 500 * time.Millisecond
 
 // Abort fails the group on every rank, with an ErrAborted that names this rank and quotes cause.
 // Subgroups fail with it. It does nothing to a group that has failed already. The group must still be closed.
@@ -28,68 +22,9 @@ func (g *Group) Abort(cause error) {
 // Err returns the failure that this rank has met, an ErrAborted after Close, and otherwise nil.
 func (g *Group) Err() error {
 	if failure := g.core.failure.Load(); failure != nil {
-		return failure
+		return failure.during("")
 	}
 	return nil
-}
-
-// Shutdown waits until all ranks have called it and this rank's calls have finished, then closes the group.
-// The group is closed even if it returns an error.
-func (g *Group) Shutdown(ctx context.Context) error {
-	if err := g.barrierThen(ctx, "shutdown", nil); err != nil {
-		return errors.Join(err, g.Close())
-	}
-	if err := g.core.close(ctx); err != nil {
-		return err
-	}
-	if failure := g.core.failure.Load(); !errors.Is(failure, errClosed) {
-		return failure.during("shutdown")
-	}
-	return nil
-}
-
-// Close leaves the group without waiting for the other ranks. Calls still in flight get half a second, and then
-// abort the group. Memory from Alloc stays usable until it is freed. Closing again does nothing.
-func (g *Group) Close() error {
-	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
-	defer cancel()
-	return g.core.close(ctx)
-}
-
-var errClosed = errors.New("the group is closed")
-
-func closedError() *Error {
-	return &Error{Class: ErrAborted, Reason: errClosed.Error(), Cause: errClosed}
-}
-
-func (k *core) close(patience context.Context) error {
-	idle := k.calls.shut()
-	select {
-	case <-idle:
-	case <-patience.Done():
-		_ = k.fail(k.gaveUp(errors.New("it closed the group during a call")))
-		<-idle
-	}
-	k.closing.Do(func() {
-		var failure error
-		k.failing.Lock()
-		if !k.failure.CompareAndSwap(nil, closedError()) {
-			failure = k.failure.Load()
-		}
-		k.failing.Unlock()
-		k.end()
-		k.watchdog.Wait()
-		for _, backend := range slices.Backward(k.backends) {
-			k.closeErr = errors.Join(k.closeErr, backend.Close())
-		}
-		if k.config.open.Add(-1) == 0 && k.config.OnClose != nil {
-			k.closeErr = errors.Join(k.closeErr, k.config.OnClose(failure))
-		}
-		if k.config.Debug >= DebugInfo {
-			k.log.Info("closed")
-		}
-	})
-	return k.closeErr
 }
 
 // fail aborts the group unless it has failed already, and returns the first failure.
@@ -113,7 +48,7 @@ func (k *core) ended() *Error {
 	if failure := k.failure.Load(); failure != nil {
 		return failure
 	}
-	return closedError()
+	return errClosed
 }
 
 func (k *core) gaveUp(cause error) *Error {
@@ -145,41 +80,4 @@ func (k *core) timedOut(culprits []int, howLong string) *Error {
 		awaited = ranks.Name(culprits)
 	}
 	return &Error{Class: ErrTimeout, Ranks: culprits, Reason: fmt.Sprintf("rank %d waited %s for %s", k.config.Rank, howLong, awaited)}
-}
-
-// gate counts the calls in flight, and admits none once it is shut.
-type gate struct {
-	mu     sync.Mutex
-	inside int
-	idle   chan struct{} // made on shutting, closed when the last call leaves
-}
-
-func (g *gate) enter() bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.idle != nil {
-		return false
-	}
-	g.inside++
-	return true
-}
-
-func (g *gate) leave() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.inside--; g.inside == 0 && g.idle != nil {
-		close(g.idle)
-	}
-}
-
-func (g *gate) shut() <-chan struct{} {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.idle == nil {
-		g.idle = make(chan struct{})
-		if g.inside == 0 {
-			close(g.idle)
-		}
-	}
-	return g.idle
 }

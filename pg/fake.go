@@ -11,7 +11,8 @@ import (
 
 // NewFake returns one rank of a group whose other ranks do not exist, so that one process can stand in for a large job.
 // Calls are validated and recorded as usual, and behave as if every rank had passed the same data as this one.
-// Where that says nothing (a receive, a scatter from another root, an uneven all-to-all), the output is zeroed.
+// Where that says nothing (a receive, a scatter from another root, an uneven all-to-all), the output is zeroed;
+// a broadcast from another root leaves the buffer as it is. The group must be closed.
 func NewFake(rank, size int) (*Group, error) {
 	return New(context.Background(), Config{Rank: rank, Size: size, Store: store.NewMemory(), Backend: fake{}, simulated: true})
 }

@@ -98,7 +98,7 @@ func (k *core) backendName() string {
 // Backends returns the backend and then the device backend, if any, so that a backend's package can find its own.
 func (g *Group) Backends() []Backend { return slices.Clone(g.core.backends) }
 
-// Store returns a part of the group's store that is free for the caller's keys.
+// Store returns a part of the group's store that is free for the caller's keys, until the group is closed.
 func (g *Group) Store() store.Store { return store.WithPrefix(g.core.config.Store, "user") }
 
 // Debug returns the group's debug level.

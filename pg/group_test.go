@@ -106,6 +106,7 @@ func TestTurnsKeepTheirOrderAndShowInTheHistory(t *testing.T) {
 	waiting := second.Group().Start(ctx, pg.BroadcastOp(floats(3), 0))
 	second.Release()
 	assert.ErrorContains(t, second.Group().Barrier(ctx), "released")
+	assert.ErrorContains(t, second.Group().Reserve("late").Wait(ctx), "released")
 	require.NoError(t, first.Wait(ctx))
 	nested := first.Group().Reserve("inner")
 	require.NoError(t, nested.Group().AllReduce(ctx, floats(2), pg.Sum))
@@ -160,6 +161,8 @@ func TestDebugDetailComparesBeforeTheBackendRuns(t *testing.T) {
 	core, logs := observer.New(zap.InfoLevel)
 	c := pg.Config{Size: 3, Logger: zap.New(core), Backend: hooked{inner: tcp.Connector{}, before: func(*pg.Call) { reached.Add(1) }}}
 	require.NoError(t, c.Debug.UnmarshalText([]byte("DETAIL")))
+	name, _ := c.Debug.MarshalText()
+	require.Equal(t, "detail", string(name))
 	require.ErrorIs(t, c.Debug.UnmarshalText([]byte("loud")), pg.ErrInvalid)
 	for _, err := range pgtest.Errors(t.Context(), c, func(ctx context.Context, g *pg.Group) error {
 		return errors.Join(g.Barrier(ctx), g.AllReduce(ctx, floats(1+g.Rank()/2), pg.Sum))

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
@@ -36,6 +37,14 @@ func onEachBackend(t *testing.T, size int, rank func(context.Context, *testing.T
 }
 
 func floats(n int) pg.Buffer { return pg.Of(make([]float32, n)) }
+
+func assertBlames(t *testing.T, err, class error, culprit int) {
+	t.Helper()
+	if failure, ok := errors.AsType[*pg.Error](err); assert.True(t, ok, "got %v", err) {
+		assert.Equal(t, class, failure.Class, "%v", err)
+		assert.Equal(t, []int{culprit}, failure.Ranks, "%v", err)
+	}
+}
 
 func newFake(t *testing.T, rank, size int) *pg.Group {
 	g, err := pg.NewFake(rank, size)

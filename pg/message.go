@@ -22,9 +22,6 @@ func (g *Group) Recv(ctx context.Context, b Buffer, from, tag int) (source int, 
 // SendRecv is a Send and a Recv at once, so that ranks in a ring can all call it without deadlock.
 // It owns the buffers, which must not overlap, until it returns.
 func (g *Group) SendRecv(ctx context.Context, send Buffer, to int, recv Buffer, from, tag int) (source int, err error) {
-	if send.overlaps(&recv) {
-		return AnySource, invalidf("the buffers overlap").during(g.naming("send and receive"))
-	}
 	return g.exchange(ctx, SendOp(send, to, tag), RecvOp(recv, from, tag))
 }
 

@@ -28,7 +28,7 @@ func (g *Group) Shrink(ctx context.Context) (*Group, error) {
 	case failure == nil:
 		return nil, invalidf("only a group that has failed can shrink; use Subgroup")
 	case !k.calls.enter():
-		return nil, closedError().during(g.naming("shrink"))
+		return nil, errClosed.during(g.naming("shrink"))
 	}
 	k.calls.leave()
 	c := k.config

@@ -63,10 +63,15 @@ func mix(x uint64) uint64 {
 // Seq returns the call's place in the group's order, from 1.
 func (s *Signature) Seq() uint64 { return binary.LittleEndian.Uint64(s[atSeq:]) }
 
-func (s *Signature) label() string { return string(bytes.TrimRight(s[atLabel:], "\x00")) }
+func (s *Signature) refused() bool { return s[atKind] == 0 }
+
+// label drops a character that was cut in two.
+func (s *Signature) label() string {
+	return strings.ToValidUTF8(string(bytes.TrimRight(s[atLabel:], "\x00")), "")
+}
 
 func (s *Signature) operation() string {
-	if s[atKind] == 0 {
+	if s.refused() {
 		return "a refused call"
 	}
 	count, root := binary.LittleEndian.Uint64(s[atCount:]), binary.LittleEndian.Uint32(s[atRoot:])
@@ -85,7 +90,7 @@ func (s *Signature) String() string {
 }
 
 // Compare takes every rank's Signature and returns nil if they are equal. Otherwise it returns an ErrMismatch
-// that shows each call and blames the ranks outside the majority, the same on every rank.
+// that shows each call and blames the ranks outside the largest camp with a valid call, the same on every rank.
 func Compare(byRank []Signature) error {
 	if !slices.ContainsFunc(byRank, func(s Signature) bool { return s != byRank[0] }) {
 		return nil
@@ -103,18 +108,24 @@ func Compare(byRank []Signature) error {
 	return mismatch(camps, calls)
 }
 
-// campsOf groups the ranks by value, largest camp first and lowest rank first among equals.
-func campsOf[T comparable](byRank []T) [][]int {
+// campsOf groups the ranks by call: refused calls last, and otherwise the largest camp and then the lowest rank first.
+func campsOf(byRank []Signature) [][]int {
 	var camps [][]int
-	index := map[T]int{}
-	for rank, value := range byRank {
-		if _, known := index[value]; !known {
-			index[value] = len(camps)
+	index := map[Signature]int{}
+	for rank, call := range byRank {
+		if _, known := index[call]; !known {
+			index[call] = len(camps)
 			camps = append(camps, nil)
 		}
-		camps[index[value]] = append(camps[index[value]], rank)
+		camps[index[call]] = append(camps[index[call]], rank)
 	}
-	slices.SortStableFunc(camps, func(a, b []int) int { return len(b) - len(a) })
+	weight := func(camp []int) int {
+		if byRank[camp[0]].refused() {
+			return 0
+		}
+		return len(camp)
+	}
+	slices.SortStableFunc(camps, func(a, b []int) int { return weight(b) - weight(a) })
 	return camps
 }
 

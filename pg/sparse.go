@@ -44,11 +44,13 @@ type row struct {
 // reduceSparse gathers every rank's rows and merges them in rank order, which gives the bits of a dense allreduce.
 func (g *Group) reduceSparse(ctx context.Context, op *Op) *Error {
 	s, size := op.sparse, g.Size()
+	var repeats [][]byte // summed at once, so that half types round once
 	own, err := s.merge(s.rowsOf(0, s.Rows, s.Values.Bytes()), func(out []byte, same []row) {
-		copy(out, same[0].values)
-		for _, r := range same[1:] {
-			kernel.Reduce(kernel.Type(s.Values.dtype), kernel.Op(Sum), [][]byte{out}, [][]byte{out, r.values}, nil)
+		repeats = repeats[:0]
+		for _, r := range same {
+			repeats = append(repeats, r.values)
 		}
+		kernel.Reduce(kernel.Type(s.Values.dtype), kernel.Op(Sum), [][]byte{out}, repeats, nil)
 	})
 	if err != nil {
 		return g.core.fail(g.core.gaveUp(err))
@@ -72,7 +74,8 @@ func (g *Group) reduceSparse(ctx context.Context, op *Op) *Error {
 	if op.Reduce != PreMulSum {
 		factors = nil
 	}
-	zeros, sources := make([]byte, s.rowBytes()), make([][]byte, size)
+	// Without a row, nothing bounds the width.
+	zeros, sources := make([]byte, min(len(rows), 1)*s.rowBytes()), make([][]byte, size)
 	merged, err := s.merge(rows, func(out []byte, same []row) {
 		for rank := range sources {
 			sources[rank] = zeros

@@ -3,7 +3,6 @@ package pg
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -86,47 +85,20 @@ func (k *core) follow(parent *core) {
 		select {
 		case <-k.life.Done():
 		case <-parent.life.Done():
-			if failure := parent.ended(); !errors.Is(failure, errClosed) {
-				_ = k.fail(&Error{Class: failure.Class, Reason: "in the parent group, " + failure.Reason, Cause: failure.Cause})
+			if failure := parent.ended(); failure != errClosed {
+				_ = k.fail(k.inherit(failure))
 			}
 		}
 	})
 }
 
-// Merge joins g with other groups into a new one of c.Size ranks. All ranks of all the groups call it, with the same
-// c.Store, which must hold no keys of another group. Each group's ranks stay together and in order, and the groups
-// line up as they arrive. Merge sets c.Rank and c.LocalRank, and takes the backends, timeout, address and logger
-// from g where c has none. The new group is independent of g, and must be closed.
-func (g *Group) Merge(ctx context.Context, c Config) (*Group, error) {
-	if c.Store == nil || c.Size < g.Size() {
-		return nil, g.refuse(invalidf("a merge needs a Store, and a Size of at least this group's %d", g.Size()))
-	}
-	turn := g.Reserve("merge")
-	defer turn.Release()
-	end := []int64{0}
-	err := turn.Group().barrierThen(ctx, "count", func(ctx context.Context) (err error) {
-		if g.Rank() == 0 {
-			ctx, cancel := g.core.within(ctx)
-			defer cancel()
-			end[0], err = c.Store.Add(ctx, "merged", int64(g.Size()))
+// inherit blames, by their numbers here, those members that the parent's failure does.
+func (k *core) inherit(failure *Error) *Error {
+	own := &Error{Class: failure.Class, Reason: "in the parent group, " + failure.Reason, Cause: failure.Cause}
+	for rank, inParent := range k.config.parent {
+		if slices.Contains(failure.Ranks, inParent) {
+			own.Ranks = append(own.Ranks, rank)
 		}
-		return err
-	})
-	if err == nil {
-		err = turn.Group().Broadcast(ctx, Of(end), 0)
 	}
-	if err != nil {
-		return nil, err
-	}
-	turn.Release()
-	if end[0] > int64(c.Size) {
-		return nil, invalidf("the merging groups have at least %d ranks, but Size is %d", end[0], c.Size)
-	}
-	own := g.core.config
-	c.Rank, c.LocalRank = int(end[0])-g.Size()+g.Rank(), own.LocalRank
-	c.Timeout, c.Address, c.Logger = cmp.Or(c.Timeout, g.Timeout()), cmp.Or(c.Address, own.Address), cmp.Or(c.Logger, own.Logger)
-	if c.Backend == nil {
-		c.Backend, c.DeviceBackend = own.Backend, own.DeviceBackend
-	}
-	return New(ctx, c)
+	return own
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
 	"github.com/lockstep-go/lockstep/pg/store"
+	"github.com/lockstep-go/lockstep/pg/tcp"
 )
 
 func gatherInts(ctx context.Context, g *pg.Group, own int) ([]int, error) {
@@ -24,10 +25,10 @@ func gatherInts(ctx context.Context, g *pg.Group, own int) ([]int, error) {
 func TestSubgroupFailsWithItsParent(t *testing.T) {
 	onEachBackend(t, 3, func(ctx context.Context, t *testing.T, g *pg.Group) error {
 		sub, err := g.Subgroup(ctx, "ends", []int{2, 0})
+		defer sub.Close()
 		if err != nil || sub == nil {
 			return err
 		}
-		defer sub.Close()
 		all, err := gatherInts(ctx, sub, g.Rank())
 		assert.Equal(t, []int{2, 0}, all)
 		assert.Equal(t, []int{2, 0}, sub.ParentRanks())
@@ -38,7 +39,79 @@ func TestSubgroupFailsWithItsParent(t *testing.T) {
 		failure := sub.Barrier(ctx)
 		assert.ErrorContains(t, failure, `in group "ends"`)
 		assert.ErrorContains(t, failure, "no more data")
+		assertBlames(t, failure, pg.ErrAborted, 1)
 		return err
+	})
+}
+
+func TestAnotherGroupsClosingIsARealCause(t *testing.T) {
+	closed, g := newFake(t, 0, 2), newFake(t, 0, 2)
+	require.NoError(t, closed.Close())
+	sub, err := g.Subgroup(t.Context(), "", []int{0})
+	require.NoError(t, err)
+	defer sub.Close()
+	g.Abort(closed.Barrier(t.Context()))
+	assert.Eventually(t, func() bool { return sub.Err() != nil }, time.Minute, time.Millisecond)
+}
+
+// watched is the TCP backend, with a look at each Connect first.
+type watched struct {
+	tcp.Connector
+	connecting func(pg.Config) error
+}
+
+func (w watched) Connect(ctx context.Context, c pg.Config) (pg.Backend, error) {
+	if err := w.connecting(c); err != nil {
+		return nil, err
+	}
+	return w.Connector.Connect(ctx, c)
+}
+
+func TestRankThatFailsToJoinASubgroupIsNamed(t *testing.T) {
+	backend := watched{connecting: func(c pg.Config) error {
+		if c.Name == "all" && c.Rank == 1 {
+			return errors.New("too many open files")
+		}
+		return nil
+	}}
+	errs := make([]error, 3)
+	pgtest.Errors(t.Context(), pg.Config{Size: 3, Backend: backend}, func(ctx context.Context, g *pg.Group) error {
+		_, errs[g.Rank()] = g.Split(ctx, "all", 0, 0)
+		return nil
+	})
+	for _, err := range errs {
+		assertBlames(t, err, pg.ErrAborted, 1)
+	}
+}
+
+func TestMergeKeepsTheSecretAndRankOrder(t *testing.T) {
+	var last pg.Config
+	c := pg.Config{Size: 1, Secret: "hush", RankOrder: true, Backend: watched{connecting: func(c pg.Config) error { last = c; return nil }}}
+	require.NoError(t, pgtest.Errors(t.Context(), c, func(ctx context.Context, g *pg.Group) error {
+		merged, err := g.Merge(ctx, pg.Config{Store: store.NewMemory(), Size: 1, Name: "merged"})
+		return errors.Join(err, merged.Close())
+	})[0])
+	assert.Equal(t, []any{"merged", "hush", true}, []any{last.Name, last.Secret, last.RankOrder})
+}
+
+func TestParentShrinksAfterAFailureThatOnlyItsSubgroupMet(t *testing.T) {
+	onEachBackend(t, 2, func(ctx context.Context, t *testing.T, g *pg.Group) error {
+		sub, err := g.Split(ctx, "all", 0, 0)
+		if err != nil {
+			return err
+		}
+		defer sub.Close()
+		if _ = sub.Barrier(ctx); g.Rank() == 1 { // rank 0's may meet the failure already
+			g.Abort(errors.New("out of memory"))
+			return nil
+		}
+		assert.Error(t, sub.Barrier(ctx))
+		var alone *pg.Group
+		assert.Eventually(t, func() bool {
+			alone, err = g.Shrink(ctx)
+			return err == nil
+		}, time.Minute, time.Millisecond)
+		return alone.Close()
 	})
 }
 

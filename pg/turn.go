@@ -11,7 +11,7 @@ import (
 type Turn struct {
 	group   Group
 	parent  *Group
-	arrived chan struct{}
+	arrived chan struct{} // nil if it was reserved within a released turn, and so will never come
 	release sync.Once
 }
 
@@ -28,7 +28,7 @@ func (g *Group) Reserve(label string) *Turn {
 		t.group.lane.leave()
 	}
 	if !g.lane.queue(arrive, false) {
-		t.group.lane.ended = true // g is the Group of a released turn
+		t.group.lane.ended, t.arrived = true, nil
 	}
 	return t
 }
@@ -41,6 +41,9 @@ func (t *Turn) Group() *Group { return &t.group }
 func (t *Turn) Wait(ctx context.Context) error {
 	if ctx == nil {
 		return invalidf("the context is nil")
+	}
+	if t.arrived == nil {
+		return invalidf("the turn around it has been released").during(t.group.naming("waiting for the turn"))
 	}
 	if err := t.group.core.await(ctx, t.arrived); err != nil {
 		return err.during(t.group.naming("waiting for the turn"))

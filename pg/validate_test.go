@@ -38,6 +38,8 @@ func TestBadCallsNameTheCauseAndLeaveTheGroupWhole(t *testing.T) {
 		{"add up to 2", []pg.Op{pg.AllToAllOp(floats(3), floats(3), []int{1, 2}, []int{1, 1})}},
 		{"0 splits", []pg.Op{pg.AllToAllOp(floats(2), floats(2), nil, []int{1, 1})}},
 		{"both collectives and sends", []pg.Op{pg.BarrierOp(), pg.SendOp(floats(1), 0, 0)}},
+		{"overlap", []pg.Op{pg.SendOp(pg.Of(data), 0, 0), pg.SendOp(pg.Of(data[1:2]), 0, 0), pg.RecvOp(pg.Of(data[3:]), 1, 0)}},
+		{"overlap", []pg.Op{pg.RecvOp(pg.Of(data[1:]), 0, 0), pg.RecvOp(pg.Of(data[:2]), 1, 0)}},
 		{"Sparse is nil", []pg.Op{pg.SparseAllReduceOp(nil, pg.Sum)}},
 		{"not 1 rows of width 2", []pg.Op{pg.SparseAllReduceOp(&pg.Sparse{Rows: []int64{0}, Width: 2, Values: floats(3)}, pg.Sum)}},
 		{"row -1", []pg.Op{pg.SparseAllReduceOp(&pg.Sparse{Rows: []int64{-1}, Width: 1, Values: floats(1)}, pg.Sum)}},
@@ -95,4 +97,33 @@ func TestRanksThatDisagreeOutsideTheOperation(t *testing.T) {
 			assert.ErrorContains(t, err, reason)
 		}
 	}
+}
+
+func TestOneBufferMayBeSentToSeveralRanks(t *testing.T) {
+	data := make([]float32, 4)
+	first, second := pg.Of(data[:2]), pg.Of(data[2:])
+	assert.NoError(t, newFake(t, 0, 3).Do(t.Context(), pg.SendOp(first, 1, 0), pg.SendOp(first, 2, 0), pg.RecvOp(second, 1, 0)))
+}
+
+func TestRefusedCallIsBlamedEvenOnRankZero(t *testing.T) {
+	for _, err := range pgtest.Errors(t.Context(), pg.Config{Size: 2}, func(ctx context.Context, g *pg.Group) error {
+		if g.Rank() == 0 {
+			assert.ErrorIs(t, g.Broadcast(ctx, floats(1), 2), pg.ErrInvalid)
+		}
+		return g.Barrier(ctx)
+	}) {
+		assertBlames(t, err, pg.ErrMismatch, 0)
+	}
+}
+
+func TestSparseEdges(t *testing.T) {
+	g := newFake(t, 0, 1)
+	assert.NoError(t, g.SparseAllReduce(t.Context(), &pg.Sparse{Width: math.MaxInt / 2, Values: floats(0)}, pg.Sum))
+
+	one := pg.ToF16(1) // added to 2048 on its own, it would be rounded away
+	s := pg.Sparse{Rows: []int64{7, 7, 7}, Width: 1, Values: pg.Of([]pg.F16{pg.ToF16(2048), one, one})}
+	require.NoError(t, g.SparseAllReduce(t.Context(), &s, pg.Sum))
+	values, err := pg.View[pg.F16](s.Values)
+	require.NoError(t, err)
+	assert.Equal(t, []pg.F16{pg.ToF16(2050)}, values)
 }

@@ -19,27 +19,27 @@ type progress struct {
 
 // watch enforces the timeout on collectives from outside, so that a call needs no timer of its own.
 func (k *core) watch() {
+	defer k.sayFarewell()
 	var (
 		last   progress
 		stuck  time.Duration
 		warned bool
 	)
-	for {
-		timeout := time.Duration(k.timeout.Load())
-		slept, alive := k.pause(min(max(timeout/20, time.Millisecond), 250*time.Millisecond))
-		if !alive {
-			return
-		}
+	for looked := time.Now(); k.pause(); {
+		slept := time.Since(looked)
+		looked = looked.Add(slept)
 		signature, running := k.history.latestCall()
 		now := progress{seq: signature.Seq(), running: running, blocked: !running && k.blocked.Load() > 0}
 		if now != last || !now.running && !now.blocked {
 			last, stuck, warned = now, 0, false
 			continue
 		}
-		k.heed()
+		if k.heed(); running {
+			k.heedRefusal(&signature)
+		}
 		// Time during which this process was itself suspended is no fault of the others.
 		stuck += min(slept, time.Second)
-		switch timeout = time.Duration(k.timeout.Load()); {
+		switch timeout := time.Duration(k.timeout.Load()); {
 		case stuck >= timeout && running:
 			_ = k.fail(k.timedOut(k.laggards(), timeout.String()))
 		case stuck >= timeout:
@@ -64,15 +64,15 @@ func (k *core) heed() {
 	}
 }
 
-func (k *core) pause(d time.Duration) (slept time.Duration, alive bool) {
-	start := time.Now()
+// pause waits for the next look, and reports whether the group is still in use.
+func (k *core) pause() bool {
 	select {
 	case <-k.life.Done():
-		return 0, false
+		return false
 	case <-k.retimed:
-	case <-time.After(d):
+	case <-time.After(min(max(time.Duration(k.timeout.Load())/20, time.Millisecond), 250*time.Millisecond)):
 	}
-	return time.Since(start), true
+	return true
 }
 
 func (k *core) warn(call *Signature, waited, timeout time.Duration) {

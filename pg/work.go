@@ -7,7 +7,7 @@ import (
 	"slices"
 )
 
-// Work is a call that has been started.
+// Work is a call that [Group.Start] has started.
 type Work struct {
 	done   chan struct{}
 	err    error
@@ -37,7 +37,7 @@ func endedWork(err error) *Work {
 }
 
 // Start begins ops as one call and returns without waiting. The group owns their buffers until Work.Wait returns,
-// and those of different ops must not overlap. The end of ctx aborts the group.
+// and what one op writes must not overlap another's buffers. The end of ctx aborts the group.
 //
 // The ops are either all collectives, which all ranks must list alike and which take their place in the order here,
 // or all sends and receives, which proceed together and so cannot deadlock each other.
@@ -184,6 +184,9 @@ func (k *core) check(ctx context.Context, ops []Op) *Error {
 			}
 			return &Error{Class: ErrUnsupported, Reason: err.Error(), Cause: err}
 		}
+	}
+	if len(ops) > 1 && ops[0].Kind.isMessage() {
+		return validateApart(ops)
 	}
 	return nil
 }
