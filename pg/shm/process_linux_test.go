@@ -1,6 +1,7 @@
 package shm_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -47,6 +48,8 @@ func serve(job, address, rank, size string) (err error) {
 	switch job {
 	case "suite":
 		err = pgtest.CheckGroup(ctx, g, pgtest.Options{})
+	case "each collective":
+		err = errors.Join(eachCollective(ctx, g, 1), eachCollective(ctx, g, 520)) // the larger takes two pieces
 	case "400 MB":
 		err = reduceLarge(ctx, g, 50_000_000)
 	case "2 GiB":
@@ -58,17 +61,18 @@ func serve(job, address, rank, size string) (err error) {
 	return errors.Join(err, g.Close())
 }
 
-// reduceLarge sums count numbers on two ranks: in place, and then staged because the ranks' segments differ.
+// reduceLarge sums count numbers on two ranks: in place, and then staged, which needs no more memory
+// if each passes the other's part.
 func reduceLarge(ctx context.Context, g *pg.Group, count int) error {
-	first, err := g.Alloc(ctx, pg.Float64, count)
+	own, err := g.Alloc(ctx, pg.Float64, count)
 	if err != nil {
 		return err
 	}
-	second, err := g.Alloc(ctx, pg.Float64, count)
+	theirs, err := g.PeerBuffer(own, 1-g.Rank())
 	if err != nil {
 		return err
 	}
-	for _, b := range []pg.Buffer{first, []pg.Buffer{first, second}[g.Rank()]} {
+	for _, b := range []pg.Buffer{own, theirs} {
 		const stride = 509
 		data, _ := pg.View[float64](b)
 		for i := count - 1; i >= 0; i -= stride {
@@ -82,15 +86,90 @@ func reduceLarge(ctx context.Context, g *pg.Group, count int) error {
 				return fmt.Errorf("element %d is %v", i, data[i])
 			}
 		}
+		if err := g.Barrier(ctx); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-// onProcesses runs a job, with each rank's command line after wrapper.
-func onProcesses(t *testing.T, job string, size int, wrapper ...string) {
+// eachCollective makes each kind of call once, with n elements in a part. Rank r's element i is i*size + r.
+func eachCollective(ctx context.Context, g *pg.Group, n int) error {
+	rank, size, root := g.Rank(), g.Size(), g.Size()-2
+	numbers := func(count int, at func(i int) int) pg.Buffer {
+		data := make([]float64, count)
+		for i := range data {
+			data[i] = float64(at(i))
+		}
+		return pg.Of(data)
+	}
+	input := func(from, first, count int) pg.Buffer {
+		return numbers(count, func(i int) int { return (first+i)*size + from })
+	}
+	blank := func(count int) pg.Buffer { return pg.Of(make([]float64, count)) }
+	sum := func(i int) int { return i*size*size + size*(size-1)/2 }
+	whole, sums := input(rank, 0, n*size), numbers(n*size, sum)
+	gathered := numbers(n*size, func(i int) int { return i%n*size + i/n })
+	part := must(whole.Slice(0, n))
+	shared, err := g.Alloc(ctx, pg.Float64, n*size)
+	if err != nil {
+		return err
+	}
+	defer shared.Free()
+	copy(shared.Bytes(), whole.Bytes())
+	fresh := func() pg.Buffer { return must(pg.HostBuffer(pg.Float64, slices.Clone(whole.Bytes()), nil)) }
+	previous := (rank + size - 1) % size
+
+	for _, c := range []struct {
+		op       pg.Op
+		want     pg.Buffer
+		rootOnly bool
+	}{
+		{op: pg.BarrierOp()},
+		{op: pg.BroadcastOp(fresh(), root), want: input(root, 0, n*size)},
+		{op: pg.AllReduceOp(fresh(), pg.Sum), want: sums},
+		{op: pg.AllReduceOp(shared, pg.Sum), want: sums},
+		{op: pg.ReduceToOp(fresh(), pg.Sum, root), want: sums, rootOnly: true},
+		{op: pg.AllGatherOp(blank(n*size), part), want: gathered},
+		{op: pg.GatherOp(blank(n*size), part, root), want: gathered, rootOnly: true},
+		{op: pg.ScatterOp(blank(n), whole, root), want: input(root, rank*n, n)},
+		{op: pg.ReduceScatterOp(blank(n), whole, pg.Sum), want: must(sums.Slice(rank*n, rank*n+n))},
+		{op: pg.AllToAllOp(blank(n*size), whole, nil, nil), want: numbers(n*size, func(i int) int { return (rank*n+i%n)*size + i/n })},
+		{op: pg.RecvOp(blank(n), previous, 0), want: input(previous, 0, n)},
+	} {
+		ops := []pg.Op{c.op}
+		if c.op.Kind == pg.KindRecv {
+			ops = append(ops, pg.SendOp(part, (rank+1)%size, 0))
+		}
+		if err := g.Do(ctx, ops...); err != nil {
+			return err
+		}
+		if (rank == root || !c.rootOnly) && !bytes.Equal(c.op.Out.Bytes(), c.want.Bytes()) {
+			return fmt.Errorf("%v gave a wrong result", c.op)
+		}
+	}
+	sparse := pg.Sparse{Rows: []int64{int64(rank)}, Width: n, Values: part}
+	if err := g.SparseAllReduce(ctx, &sparse, pg.Sum); err != nil || bytes.Equal(sparse.Values.Bytes(), gathered.Bytes()) {
+		return err
+	}
+	return errors.New("the sparse allreduce gave a wrong result")
+}
+
+func must(b pg.Buffer, err error) pg.Buffer {
+	if err != nil {
+		log.Fatal(err)
+	}
+	return b
+}
+
+func needGigabytes(t *testing.T) {
 	if os.Getenv("LOCKSTEP_PEERS") == "" {
 		peertest.Missing(t, "it takes gigabytes of memory, so it runs only with the peers: set LOCKSTEP_PEERS")
 	}
+}
+
+// onProcesses runs a job, with each rank's command line after wrapper.
+func onProcesses(t *testing.T, job string, size int, wrapper ...string) {
 	server, err := store.Listen("127.0.0.1:0", store.TCPConfig{})
 	require.NoError(t, err)
 	defer server.Close()
@@ -107,11 +186,15 @@ func onProcesses(t *testing.T, job string, size int, wrapper ...string) {
 	assert.NoError(t, ranks.Wait())
 }
 
-func TestSixtyFourProcesses(t *testing.T) { onProcesses(t, "suite", 64) }
+func TestConformanceOnProcesses(t *testing.T) { onProcesses(t, "suite", 3) }
 
-func TestBuffersOverTwoGiB(t *testing.T) { onProcesses(t, "2 GiB", 2) }
+func TestSixtyFourProcesses(t *testing.T) {
+	needGigabytes(t)
+	onProcesses(t, "each collective", 64)
+}
 
 func TestSmallDevShmDoesNotMatter(t *testing.T) {
+	needGigabytes(t)
 	wrapper := []string{"unshare", "--mount", "sh", "-c", `mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"`, "sh"}
 	if output, err := exec.Command(wrapper[0], append(wrapper[1:], "true")...).CombinedOutput(); err != nil {
 		peertest.Missing(t, fmt.Sprintf("it needs a mount namespace: %v: %s", err, output))

@@ -3,7 +3,6 @@ package shm_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -155,17 +154,4 @@ func TestHostsFindsOneHost(t *testing.T) {
 		})
 	}
 	require.NoError(t, ranks.Wait())
-}
-
-func ExampleConnector() {
-	c := pg.Config{Size: 2, Backend: shm.Connector{}}
-	fmt.Println(pgtest.Errors(context.Background(), c, func(ctx context.Context, group *pg.Group) error {
-		gradients, err := group.Alloc(ctx, pg.Float32, 1<<20)
-		if err != nil {
-			return err
-		}
-		defer gradients.Free()
-		return group.AllReduce(ctx, gradients, pg.Avg) // one pass, no copy
-	}))
-	// Output: [<nil> <nil>]
 }

@@ -83,15 +83,19 @@ func sendFile(conn net.Conn, fd int) error {
 }
 
 func receiveFile(ctx context.Context, conn net.Conn) (int, error) {
-	defer context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Now()) })()
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Now()) })
 	control := make([]byte, unix.CmsgSpace(4))
 	_, n, _, _, err := conn.(*net.UnixConn).ReadMsgUnix(make([]byte, 1), control)
+	spoilt := !stop() // the deadline would fail every later read, so this call must be the one to fail
 	if err != nil {
 		return 0, errors.Join(ctx.Err(), err)
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:n])
 	if err == nil && len(messages) == 1 {
 		if fds, err := unix.ParseUnixRights(&messages[0]); err == nil && len(fds) == 1 {
+			if spoilt {
+				return 0, errors.Join(ctx.Err(), unix.Close(fds[0]))
+			}
 			return fds[0], nil
 		}
 	}
