@@ -3,6 +3,7 @@ package words
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"time"
 	"unicode"
@@ -13,9 +14,9 @@ func Duration(d time.Duration) string {
 	switch {
 	case d == 0:
 		return "0"
-	case d < time.Millisecond:
+	case d.Abs() < time.Millisecond:
 		return significant(float64(d)/1e3) + " µs"
-	case d < time.Second:
+	case d.Abs() < time.Second:
 		return significant(float64(d)/1e6) + " ms"
 	}
 	return significant(d.Seconds()) + " s"
@@ -44,9 +45,9 @@ func Rate(n int64, d time.Duration) string {
 // significant keeps three digits, and never uses an exponent.
 func significant(value float64) string {
 	switch {
-	case value < 9.995:
+	case math.Abs(value) < 9.995:
 		return fmt.Sprintf("%.2f", value)
-	case value < 99.95:
+	case math.Abs(value) < 99.95:
 		return fmt.Sprintf("%.1f", value)
 	}
 	return fmt.Sprintf("%.0f", value)

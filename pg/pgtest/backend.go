@@ -26,6 +26,9 @@ type Options struct {
 
 // TestBackend is the conformance suite for c.Backend, on goroutine ranks: CheckGroup at each size, rank order unless
 // the backend refuses it, ranks that disagree, stay away, abort or leave, and no goroutine left behind.
+// A pg.Monitor is held to the promises of the Go backends: it names the rank at fault, sums half types in float32
+// and passes on every NaN.
+//
 // c is completed as in Errors, and the suite sets its Size. The test must not run in parallel with others.
 func TestBackend(t *testing.T, c pg.Config, o Options) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())

@@ -145,6 +145,17 @@ func testFailures(t *testing.T, c pg.Config) {
 			assert.ErrorContains(t, o.errs[0], "the disk is full")
 		}
 	})
+	t.Run("abort heard outside the backend", func(t *testing.T) {
+		fail(t, c, func(ctx context.Context, g *pg.Group) error {
+			if (checker{Group: g}).isGo() {
+				defer g.Reserve("held").Release()
+			}
+			return sum(ctx, g)
+		}, func(_ context.Context, g *pg.Group) error {
+			g.Abort(errors.New("the disk is full"))
+			return nil
+		}).blames(t, pg.ErrAborted)
+	})
 	t.Run("closed early", func(t *testing.T) {
 		fail(t, c, sum, func(_ context.Context, g *pg.Group) error { return g.Close() }).blames(t, pg.ErrPeerLost)
 	})
