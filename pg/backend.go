@@ -16,6 +16,7 @@ type Connector interface {
 //
 // A Backend may also be a Messenger, an Allocator, a Monitor, a Splitter or Symmetric.
 // One whose Connector chooses among several can tell the choice with a method Name() string.
+// One that is no Monitor but learns of failures between calls should still have a Monitor's Failure method.
 type Backend interface {
 	// Supports returns nil if the backend can do op, which is valid, and otherwise why not. It must not communicate.
 	Supports(op Op) error

@@ -14,6 +14,26 @@ import (
 	"github.com/lockstep-go/lockstep/pg/tcp"
 )
 
+// witness knows of a failure without being a pg.Monitor.
+type witness struct{ hooked }
+
+func (w witness) Connect(ctx context.Context, c pg.Config) (_ pg.Backend, err error) {
+	w.Backend, err = tcp.Connector{}.Connect(ctx, c)
+	return w, err
+}
+
+func (witness) Failure() *pg.Error {
+	return &pg.Error{Class: pg.ErrPeerLost, Ranks: []int{0}, Reason: "rank 0 died"}
+}
+
+func TestAnyBackendCanTellOfAFailure(t *testing.T) {
+	err := pgtest.Errors(t.Context(), pg.Config{Size: 1, Backend: witness{}}, func(ctx context.Context, g *pg.Group) error {
+		defer g.Reserve("held").Release()
+		return g.Barrier(ctx)
+	})[0]
+	assertBlames(t, err, pg.ErrPeerLost, 0)
+}
+
 // Each case would otherwise end in a timeout.
 func TestGroupsThatCompareThroughTheStoreHearOfFailures(t *testing.T) {
 	const culprit = 1

@@ -56,8 +56,8 @@ func (k *core) watch() {
 // heed fails the group if a backend knows of a failure, which a call that waits elsewhere would never meet.
 func (k *core) heed() {
 	for _, backend := range k.backends {
-		if monitor, ok := backend.(Monitor); ok {
-			if failure := monitor.Failure(); failure != nil {
+		if witness, ok := backend.(interface{ Failure() *Error }); ok {
+			if failure := witness.Failure(); failure != nil {
 				_ = k.fail(failure)
 			}
 		}

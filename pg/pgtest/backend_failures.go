@@ -147,7 +147,7 @@ func testFailures(t *testing.T, c pg.Config) {
 	})
 	t.Run("abort heard outside the backend", func(t *testing.T) {
 		fail(t, c, func(ctx context.Context, g *pg.Group) error {
-			if (checker{Group: g}).isGo() {
+			if _, tells := g.Backends()[0].(interface{ Failure() *pg.Error }); tells {
 				defer g.Reserve("held").Release()
 			}
 			return sum(ctx, g)
