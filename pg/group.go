@@ -49,6 +49,8 @@ type core struct {
 	watchdog sync.WaitGroup
 	closing  sync.Once
 	closeErr error
+
+	successor atomic.Pointer[Group] // what Shrink has formed
 }
 
 func newGroup(c Config, backends []Backend) *Group {

@@ -42,7 +42,25 @@ func (g *Group) Shrink(ctx context.Context) (*Group, error) {
 		return nil, &Error{Class: ErrAborted, Op: g.naming("shrink"), Ranks: []int{g.Rank()}, Reason: reason}
 	}
 	c.Rank, c.Size, c.parent = slices.Index(members, g.Rank()), len(members), members
-	return New(ctx, c)
+	smaller, err := New(ctx, c)
+	if err == nil {
+		k.successor.Store(smaller)
+	}
+	return smaller, err
+}
+
+// Lost returns the ranks of g that Shrink has left out, of the group that it formed from g or of any later one.
+// It is local, and works after Close.
+func (g *Group) Lost() []int {
+	smaller := g.core.successor.Load()
+	if smaller == nil {
+		return nil
+	}
+	members, lostSince := smaller.ParentRanks(), smaller.Lost()
+	return slices.DeleteFunc(ranks.All(g.Size()), func(rank int) bool {
+		next := slices.Index(members, rank)
+		return next >= 0 && !slices.Contains(lostSince, next)
+	})
 }
 
 // survivors returns the list of ranks that the first survivor to have one put in the store.

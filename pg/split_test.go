@@ -164,6 +164,8 @@ func TestShrinkLeavesOutTheCulpritAndTheDeparted(t *testing.T) {
 			all, err := gatherInts(ctx, smaller, g.Rank())
 			assert.Equal(t, []int{1, 2, 4}, all)
 			assert.Equal(t, all, smaller.ParentRanks())
+			assert.Equal(t, []int{0, 3}, g.Lost())
+			assert.Empty(t, smaller.Lost())
 			return errors.Join(err, smaller.Close())
 		})
 		require.NoError(t, errors.Join(errs...))
