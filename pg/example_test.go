@@ -72,7 +72,6 @@ func ExampleGroup_Alloc() {
 		if err != nil {
 			return err
 		}
-		defer buffer.Free()
 		values, err := pg.View[float32](buffer)
 		if err != nil {
 			return err
@@ -82,7 +81,7 @@ func ExampleGroup_Alloc() {
 		if group.Rank() == 0 {
 			fmt.Println(values[0])
 		}
-		return err
+		return errors.Join(err, buffer.Free())
 	})
 	// Output: 0.5
 }

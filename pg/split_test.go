@@ -25,7 +25,7 @@ func gatherInts(ctx context.Context, g *pg.Group, own int) ([]int, error) {
 func TestSubgroupFailsWithItsParent(t *testing.T) {
 	onEachBackend(t, 3, func(ctx context.Context, t *testing.T, g *pg.Group) error {
 		sub, err := g.Subgroup(ctx, "ends", []int{2, 0})
-		defer sub.Close()
+		defer sub.Close() //nolint:staticcheck // closing a nil group is under test
 		if err != nil || sub == nil {
 			return err
 		}

@@ -2,6 +2,7 @@ package shm_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 
@@ -22,7 +23,7 @@ func BenchmarkAllReduce(b *testing.B) {
 						if data, err = g.Alloc(ctx, pg.Float32, bytes/4); err != nil {
 							return err
 						}
-						defer data.Free()
+						defer func() { err = errors.Join(err, data.Free()) }()
 					}
 					err = g.AllReduce(ctx, data, pg.Sum)
 					if g.Rank() == 0 {

@@ -17,8 +17,8 @@ func ExampleConnector() {
 		if err != nil {
 			return err
 		}
-		defer gradients.Free()
-		return group.AllReduce(ctx, gradients, pg.Avg) // one pass, no copy
+		err = group.AllReduce(ctx, gradients, pg.Avg) // one pass, no copy
+		return errors.Join(err, gradients.Free())
 	}))
 	// Output: [<nil> <nil>]
 }
@@ -32,7 +32,7 @@ func ExampleConnector_symmetricMemory() {
 		if err != nil {
 			return err
 		}
-		defer mailbox.Free()
+		defer func() { _ = mailbox.Free() }()
 		if group.Rank() == 0 {
 			theirs, err := group.PeerBuffer(mailbox, 1)
 			copy(theirs.Bytes(), "hello")

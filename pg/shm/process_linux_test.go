@@ -115,7 +115,6 @@ func eachCollective(ctx context.Context, g *pg.Group, n int) error {
 	if err != nil {
 		return err
 	}
-	defer shared.Free()
 	copy(shared.Bytes(), whole.Bytes())
 	fresh := func() pg.Buffer { return must(pg.HostBuffer(pg.Float64, slices.Clone(whole.Bytes()), nil)) }
 	previous := (rank + size - 1) % size
@@ -150,7 +149,7 @@ func eachCollective(ctx context.Context, g *pg.Group, n int) error {
 	}
 	sparse := pg.Sparse{Rows: []int64{int64(rank)}, Width: n, Values: part}
 	if err := g.SparseAllReduce(ctx, &sparse, pg.Sum); err != nil || bytes.Equal(sparse.Values.Bytes(), gathered.Bytes()) {
-		return err
+		return errors.Join(err, shared.Free())
 	}
 	return errors.New("the sparse allreduce gave a wrong result")
 }

@@ -85,7 +85,7 @@ func TestLatePeerCannotWriteAfterATimeout(t *testing.T) {
 	timedOut, written := make(chan struct{}), make(chan struct{})
 	run(t, 2, func(ctx context.Context, g *pg.Group) error {
 		b, own := alloc(ctx, t, g, 10_000)
-		defer b.Free()
+		defer func() { assert.NoError(t, b.Free()) }()
 		if g.Rank() == 1 {
 			defer close(written)
 			theirs := peerView(t, g, b, 0)
@@ -116,7 +116,7 @@ func TestSignalsOrderDirectWrites(t *testing.T) {
 	const filled, drained = 3, pg.SignalChannels - 1
 	run(t, 3, func(ctx context.Context, g *pg.Group) error {
 		b, own := alloc(ctx, t, g, 100)
-		defer b.Free()
+		defer func() { assert.NoError(t, b.Free()) }()
 		next, previous := (g.Rank()+1)%3, (g.Rank()+2)%3
 		theirs := peerView(t, g, b, next)
 		for round := range 200 {
