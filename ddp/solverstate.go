@@ -12,7 +12,7 @@ import (
 )
 
 // solverState returns the live state of Config.Solver. It holds only until the solver's next step,
-// at which gorgonia's Adam replaces its tensors.
+// at which gorgonia's Adam replaces its tensors. The names belong to the checkpoint format.
 func (m *Model) solverState() ([]solver.Array, error) {
 	var averages []string
 	var arrays []solver.Array

@@ -13,6 +13,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/ddp"
 	"github.com/lockstep-go/lockstep/ddp/checkpoint"
+	"github.com/lockstep-go/lockstep/ddp/internal/loan"
 	"github.com/lockstep-go/lockstep/pg"
 )
 
@@ -52,6 +53,26 @@ func TestACheckpointHoldsTheStateOfGorgoniasSolvers(t *testing.T) {
 		require.NoError(t, checkpoint.Load(resumed.ctx, resumed.group, path, checkpoint.State{Model: resumed.Model}))
 		require.NoError(t, errors.Join(saved.steps(2, first), resumed.steps(2, second)))
 		assert.Equal(t, saved.Weights(), resumed.Weights(), "%T", first)
+	}
+}
+
+// Checkpoints on disk go by these names.
+func TestTheNamesOfGorgoniasSolverStateAreFixed(t *testing.T) {
+	for i, want := range [][]string{
+		{"learn_rate"}, {"learn_rate", "w.velocity"}, {"step", "learn_rate", "w.mean", "w.mean_square"},
+		{"learn_rate", "w.mean_square"}, {"learn_rate", "w.sum_of_squares"},
+	} {
+		net := newNet(0)
+		net.Minimise(square(net.Param("w", 1, 2, 2)))
+		var lent loan.Model
+		require.NoError(t, wrap(t, net, ddp.Config{Solver: gorgoniasSolvers()[i]()}).Lend(&lent))
+		_, arrays, err := lent.Arrays()
+		require.NoError(t, err)
+		var names []string
+		for _, a := range arrays {
+			names = append(names, a.Name)
+		}
+		assert.Equal(t, want, names)
 	}
 }
 
