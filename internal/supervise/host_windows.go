@@ -22,12 +22,12 @@ func newHost() (*host, error) { return &host{}, nil }
 
 func (*host) close() {}
 
-func (*host) start(cmd *exec.Cmd) (family, error) {
+func (*host) start(cmd *exec.Cmd) (*family, error) {
 	job, err := windows.CreateJobObject(nil, nil)
 	if err != nil {
-		return family{}, err
+		return nil, err
 	}
-	f := family{sync.OnceFunc(func() { _ = windows.CloseHandle(job) }), cmd}
+	f := &family{sync.OnceFunc(func() { _ = windows.CloseHandle(job) }), cmd}
 	var limits windows.JOBOBJECT_EXTENDED_LIMIT_INFORMATION
 	limits.BasicLimitInformation.LimitFlags = windows.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
 	_, err = windows.SetInformationJobObject(job, windows.JobObjectExtendedLimitInformation,
@@ -37,7 +37,7 @@ func (*host) start(cmd *exec.Cmd) (family, error) {
 	}
 	if err != nil {
 		f.bury()
-		return family{}, err
+		return nil, err
 	}
 	var notAssigned error
 	err = cmd.Process.WithHandle(func(handle uintptr) {
@@ -45,7 +45,7 @@ func (*host) start(cmd *exec.Cmd) (family, error) {
 	})
 	if err = errors.Join(err, notAssigned); err != nil {
 		f.bury()
-		return family{}, errors.Join(err, cmd.Process.Kill(), cmd.Wait())
+		return nil, errors.Join(err, cmd.Process.Kill(), cmd.Wait())
 	}
 	return f, nil
 }
@@ -58,13 +58,13 @@ type family struct {
 }
 
 // signal can only kill. The console has given Ctrl-C to the ranks already.
-func (f family) signal(sig os.Signal) {
+func (f *family) signal(sig os.Signal) {
 	if sig != os.Interrupt {
 		_ = f.leader.Process.Kill() // it may have ended by now
 	}
 }
 
-func (family) resume() {}
+func (*family) resume() {}
 
 // readAtOnce is never needed, since a pipe has no deadline here.
 func readAtOnce(*os.File, []byte) int { return 0 }

@@ -18,7 +18,7 @@ type process struct {
 	rank   int
 	cmd    *exec.Cmd
 	output *output
-	family
+	*family
 }
 
 func (s *supervisor) start(rank, restarts int) (*process, error) {

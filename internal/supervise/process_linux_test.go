@@ -3,7 +3,6 @@ package supervise
 import (
 	"bytes"
 	"context"
-	"fmt"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -54,22 +53,27 @@ func TestADaemonThatKeepsThePipesDelaysNobody(t *testing.T) {
 	require.NoError(t, syscall.Kill(daemon, syscall.SIGKILL))
 }
 
-func TestOnlyTheRanksGroupsAreSwept(t *testing.T) {
-	h, err := newHost()
-	require.NoError(t, err)
-	tracked, forgotten := exec.Command("sleep", "600"), exec.Command("sleep", "600")
-	for _, cmd := range []*exec.Cmd{tracked, forgotten} {
-		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+func TestATetherKillsItsOwnGroupOnly(t *testing.T) {
+	sleep := func(group int) *exec.Cmd {
+		cmd := exec.CommandContext(t.Context(), "sleep", "60")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pgid: group}
 		require.NoError(t, cmd.Start())
-		h.track(cmd.Process.Pid, true)
+		return cmd
 	}
-	h.track(forgotten.Process.Pid, false)
-	_, err = fmt.Fprint(h.sweeper, -forgotten.Process.Pid) // a line cut short may name any group
+	leader, other := sleep(0), sleep(0)
+	cut, err := tether(leader.Process.Pid)
 	require.NoError(t, err)
-	h.close()
-	require.EqualError(t, tracked.Wait(), "signal: killed")
-	require.NoError(t, forgotten.Process.Signal(syscall.SIGTERM))
-	require.EqualError(t, forgotten.Wait(), "signal: terminated")
+	cutOther, err := tether(other.Process.Pid)
+	require.NoError(t, err)
+	defer cutOther()
+	member := sleep(leader.Process.Pid)
+	require.NoError(t, member.Process.Signal(syscall.SIGSTOP))
+
+	cut()
+	require.EqualError(t, leader.Wait(), "signal: killed")
+	require.EqualError(t, member.Wait(), "signal: killed")
+	require.NoError(t, other.Process.Signal(syscall.SIGTERM))
+	require.EqualError(t, other.Wait(), "signal: terminated")
 }
 
 func TestEachJobGetsItsOwnSecret(t *testing.T) {
