@@ -10,12 +10,13 @@ import (
 // UsableCPUs returns how many CPUs this process can keep busy, given its affinity and its cgroups' quotas.
 func UsableCPUs() int { return withinQuota(runtime.NumCPU(), machine.Quota()) }
 
-// CPUShare returns this rank's part of the CPUs that the job has on this host.
+// CPUShare returns this rank's part of the CPUs that the job has on this host. A rank that has not been told
+// of its neighbours takes them all.
 func (j Job) CPUShare() int {
 	own, pool := runtime.NumCPU(), runtime.NumCPU()
 	if j.Launcher == OpenMPI || j.Launcher == MPICH || j.Launcher == Slurm {
 		// These may have bound the rank to its part already, which must not be divided again.
-		pool = max(own, parentCPUs())
+		pool = max(own, len(machine.ParentCPUs()))
 	}
 	return share(own, withinQuota(pool, machine.Quota()), j.LocalSize)
 }

@@ -7,14 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func parentCPUs() int {
-	var set unix.CPUSet
-	if unix.SchedGetaffinity(os.Getppid(), &set) != nil {
-		return 0
-	}
-	return set.Count()
-}
-
 // starter returns the id of the process that started this host's ranks. The socket that it passed down tells that
 // even through a wrapper such as go run.
 func starter(socket string) int {

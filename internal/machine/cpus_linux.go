@@ -1,11 +1,20 @@
 package machine
 
-import "golang.org/x/sys/unix"
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+)
 
 // CPUs returns the numbers of the CPUs that this process may run on, or nil if the system does not say.
-func CPUs() (cpus []int) {
+func CPUs() []int { return affinity(0) }
+
+// ParentCPUs is CPUs for the process that started this one.
+func ParentCPUs() []int { return affinity(os.Getppid()) }
+
+func affinity(pid int) (cpus []int) {
 	var set unix.CPUSet
-	if unix.SchedGetaffinity(0, &set) != nil {
+	if unix.SchedGetaffinity(pid, &set) != nil {
 		return nil
 	}
 	for cpu := 0; len(cpus) < set.Count(); cpu++ {

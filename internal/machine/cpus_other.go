@@ -11,3 +11,6 @@ func CPUs() (cpus []int) {
 	}
 	return cpus
 }
+
+// ParentCPUs is CPUs for the process that started this one, of which these systems say nothing.
+func ParentCPUs() []int { return nil }

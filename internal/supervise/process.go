@@ -44,7 +44,7 @@ func (s *supervisor) start(rank, restarts int) (*process, error) {
 
 // environment is the supervisor's own, with torchrun's names for the rank's place.
 func (s *supervisor) environment(rank, restarts int) []string {
-	set := jobenv.Env(os.Getenv).ThreadLimits(max(1, jobenv.UsableCPUs()/s.Procs))
+	set := jobenv.Env(os.Getenv).ThreadLimits(jobenv.Job{Launcher: jobenv.Lockstep, LocalSize: s.Procs}.CPUShare())
 	maps.Copy(set, map[string]string{
 		"RANK":                 strconv.Itoa(rank),
 		"WORLD_SIZE":           strconv.Itoa(s.size()),

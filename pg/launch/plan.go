@@ -122,9 +122,6 @@ func stderrLogger() *zap.Logger {
 
 // confine gives this process its share of the host's CPUs. Lockstep's supervisor has done so before starting it.
 func (p plan) confine() error {
-	if p.job.LocalSize == 0 {
-		return nil
-	}
 	cpus := p.job.CPUShare()
 	for name, value := range p.env.ThreadLimits(cpus) {
 		if name == "GOMAXPROCS" {

@@ -38,7 +38,7 @@ func TestProcesses(t *testing.T) {
 		"Survivors": p.testSurvivors, "Signals": p.testSignals, "LauncherKilled": p.testLauncherKilled,
 		"Terminal": p.testTerminal, "Refusals": p.testRefusals, "Nodes": p.testNodes, "Lifeline": p.testLifeline,
 		"Torchrun": p.testTorchrun, "Mpirun": p.testMpirun, "NameOnLoopback": p.testNameOnLoopback,
-		"NameOfOneHost": p.testNameOfOneHost, "CodeBeforeRun": p.testCodeBeforeRun,
+		"NameOfOneHost": p.testNameOfOneHost, "CodeBeforeRun": p.testCodeBeforeRun, "UncountedHost": p.testUncountedHost,
 	} {
 		parallel(t, name, test)
 	}

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lockstep-go/lockstep/internal/jobenv"
+	"github.com/lockstep-go/lockstep/internal/machine"
 )
 
 func (p programs) testSuccess(t *testing.T) {
@@ -27,7 +28,7 @@ func (p programs) testSuccess(t *testing.T) {
 	require.NotContains(t, output, "[rank")
 
 	start(t, p.worker, "-procs", "0").succeedsWith(limits(cpus), cpus)
-	start(t, "taskset", "-c", strconv.Itoa(firstCPU(t)), p.worker, "-procs", "0").succeedsWith("rank 0 of 1: go=2 omp=1 ", 1)
+	start(t, "taskset", "-c", strconv.Itoa(machine.CPUs()[0]), p.worker, "-procs", "0").succeedsWith("rank 0 of 1: go=2 omp=1 ", 1)
 	start(t, "GOMAXPROCS=5", "OMP_NUM_THREADS=3", p.worker).succeedsWith("go=5 omp=3 blas= ", 3)
 	start(t, "LOCKSTEP_BACKEND=tcp", "LOCKSTEP_DEBUG=info", p.worker).succeedsWith(`"backend": "tcp"`, 3)
 	start(t, p.lockstep, "run", "-n", "2", p.worker).succeedsWith("[rank 1] sum 3\n", 1)
@@ -38,18 +39,16 @@ func (p programs) testSuccess(t *testing.T) {
 	first.succeedsWith("sum 3\n", 1)
 }
 
+// testUncountedHost has a pod's variables, which do not say how many ranks share the host.
+func (p programs) testUncountedHost(t *testing.T) {
+	env := []string{"WORLD_SIZE=2", "MASTER_ADDR=10.99.0.1", "LOCKSTEP_SECRET=sesame", "taskset", "-c", strconv.Itoa(machine.CPUs()[0])}
+	const script = `JOB_COMPLETION_INDEX=1 "$0" & JOB_COMPLETION_INDEX=0 "$0" && wait $!`
+	start(t, append(env, isolated(t, "sh", "-c", script, p.worker)...)...).succeedsWith("go=2 omp=1 blas=1 ", 2)
+}
+
 func (p programs) testCodeBeforeRun(t *testing.T) {
 	start(t, p.worker, "-procs", "2", "-chdir", "testdata").succeedsWith("sum 3\n", 2)
 	require.Contains(t, start(t, p.worker, "-procs", "1", "-clearenv").ends(1), "copies without end")
-}
-
-func firstCPU(t *testing.T) (cpu int) {
-	var set unix.CPUSet
-	require.NoError(t, unix.SchedGetaffinity(0, &set))
-	for !set.IsSet(cpu) {
-		cpu++
-	}
-	return cpu
 }
 
 func (p programs) testFirstRealFailure(t *testing.T) {
