@@ -86,7 +86,8 @@ func (e Env) Job() (Job, error) {
 		return Job{}, r.err
 	}
 	evidence := cmp.Or(c.rank.variable, c.size.variable, c.localRank.variable, c.localSize.variable,
-		e.first("MASTER_ADDR", "MASTER_PORT", RestartVariable, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"))
+		e.first("MASTER_ADDR", "MASTER_PORT", RestartVariable, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+		e.first("PMIX_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")) // as under prterun, which gives no size
 	if evidence == "" {
 		return Job{}, nil
 	}

@@ -88,6 +88,8 @@ func TestBadEnvironmentsNameTheVariable(t *testing.T) {
 		"TORCHELASTIC_RUN_ID=none":     "TORCHELASTIC_RUN_ID is set but RANK is not",
 		"JOB_COMPLETION_INDEX=0":       "JOB_COMPLETION_INDEX is set but WORLD_SIZE is not",
 		"OMPI_COMM_WORLD_RANK=0":       "OMPI_COMM_WORLD_SIZE is not",
+		"PMIX_RANK=1":                  "PMIX_RANK is set but RANK is not",
+		"MPI_LOCALRANKID=1":            "MPI_LOCALRANKID is set but RANK is not",
 		"PMI_SIZE=2":                   "PMI_RANK is not",
 		"PMI_PORT=localhost:1":         "PMI_RANK is not",
 		"SLURM_PROCID=1":               "SLURM_STEP_NUM_TASKS is not",

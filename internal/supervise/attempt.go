@@ -53,7 +53,9 @@ func (s *supervisor) attempt(ctx context.Context, restarts int) (_ *Failure, fin
 	for rank := s.first[s.Node]; rank < s.first[s.Node+1]; rank++ {
 		p, err := s.start(rank, restarts)
 		if err != nil {
-			own <- exit{Rank: rank, How: "could not start: " + err.Error(), Code: 1, Final: true}
+			e := exit{Rank: rank, How: "could not start: " + err.Error(), Code: 1, Final: true}
+			a.helpers.Go(func() { announceAbsentee(helping, s.client, restarts, e) })
+			own <- e
 			continue
 		}
 		a.live[rank] = p
@@ -61,6 +63,9 @@ func (s *supervisor) attempt(ctx context.Context, restarts int) (_ *Failure, fin
 	}
 	a.helpers.Go(func() {
 		a.journal.follow(helping, func(e exit) {
+			if e.Lost && s.Node == 0 {
+				announceAbsentee(helping, s.client, restarts, e)
+			}
 			select {
 			case remote <- e:
 			case <-helping.Done():

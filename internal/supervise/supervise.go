@@ -91,6 +91,10 @@ func Run(ctx context.Context, c Config) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
+	console := &console{stdout: c.Stdout, stderr: c.Stderr}
+	if c.Nodes > 1 {
+		console.notef("node %d of %d is meeting the others at %v, for up to %v", c.Node, c.Nodes, c.Master, c.Timeout)
+	}
 	cluster, err := meet(ctx, &c)
 	if err != nil {
 		return err
@@ -101,7 +105,7 @@ func Run(ctx context.Context, c Config) error {
 		return err
 	}
 	defer host.close()
-	s := &supervisor{Config: c, cluster: cluster, host: host, console: &console{stdout: c.Stdout, stderr: c.Stderr}}
+	s := &supervisor{Config: c, cluster: cluster, host: host, console: console}
 	s.signals = make(chan os.Signal, 8)
 	for _, sig := range relayedSignals() {
 		if !signal.Ignored(sig) { // as under nohup

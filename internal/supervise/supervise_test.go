@@ -2,6 +2,7 @@ package supervise
 
 import (
 	"context"
+	"io"
 	"net"
 	"sync"
 	"testing"
@@ -76,7 +77,7 @@ func TestNodesMustBeStartedAlike(t *testing.T) {
 	failures := make(chan error)
 	for node := range 2 {
 		go func() {
-			failures <- Run(ctx, Config{Nodes: 2, Node: node, Procs: 1, Master: master, MaxRestarts: node})
+			failures <- Run(ctx, Config{Nodes: 2, Node: node, Procs: 1, Master: master, MaxRestarts: node, Stderr: io.Discard})
 		}()
 	}
 	require.ErrorContains(t, <-failures, "but another has -nodes 2 -max-restarts")

@@ -20,6 +20,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/lockstep-go/lockstep/internal/nettest"
 	"github.com/lockstep-go/lockstep/internal/peertest"
@@ -49,14 +51,19 @@ func plainEnv(t *testing.T, size int) string {
 	return fmt.Sprintf("RANK=# WORLD_SIZE=%d MASTER_ADDR=127.0.0.1 MASTER_PORT=%s ", size, freePort(t))
 }
 
-// joinAs is Join in the environment "A=1 B=2", in which # stands for the rank. It leaves this process's threads alone.
-func joinAs(ctx context.Context, c Config, rank int, env string) (*pg.Group, error) {
+// planAs reads the environment "A=1 B=2", in which # stands for the rank. It leaves this process's threads alone.
+func planAs(ctx context.Context, c Config, rank int, env string) (plan, error) {
 	variables := map[string]string{"GOMAXPROCS": "as it is", "OMP_NUM_THREADS": "as it is"}
 	for field := range strings.FieldsSeq(strings.ReplaceAll(env, "#", strconv.Itoa(rank))) {
 		name, value, _ := strings.Cut(field, "=")
 		variables[name] = value
 	}
-	p, err := makePlan(ctx, c, func(name string) string { return variables[name] })
+	return makePlan(ctx, c, func(name string) string { return variables[name] })
+}
+
+// joinAs is Join in such an environment.
+func joinAs(ctx context.Context, c Config, rank int, env string) (*pg.Group, error) {
+	p, err := planAs(ctx, c, rank, env)
 	if err != nil {
 		return nil, err
 	}
@@ -295,6 +302,33 @@ func TestARankThatOutwaitsRankZeroStillNamesTheAbsentee(t *testing.T) {
 		assert.ErrorIs(t, err, pg.ErrTimeout)
 		assert.ErrorContains(t, err, "rank 2 did not join")
 	})
+}
+
+func TestASlowJoinSaysWhatIsMissing(t *testing.T) {
+	agent, err := store.Listen("127.0.0.1:0", store.TCPConfig{})
+	require.NoError(t, err)
+	defer agent.Close()
+	served, port := fmt.Sprint("TORCHELASTIC_USE_AGENT_STORE=True MASTER_PORT=", agent.Addr().(*net.TCPAddr).Port), freePort(t)
+	for missing, env := range map[string]string{
+		"the store at 127.0.0.1:" + port: "RANK=1 MASTER_PORT=" + port,
+		"rank 0":                         "RANK=1 " + served,
+		"rank 1 and rank 2":              "RANK=0",
+	} {
+		core, logs := observer.New(zap.WarnLevel)
+		p, err := planAs(t.Context(), Config{Logger: zap.New(core)}, 0, plainEnv(t, 3)+env)
+		require.NoError(t, err)
+		p.warnAfter = time.Millisecond
+		ctx, giveUp := context.WithCancel(t.Context())
+		var joining sync.WaitGroup
+		joining.Go(func() {
+			_, err := join(ctx, p)
+			assert.ErrorIs(t, err, context.Canceled)
+		})
+		assert.Eventually(t, func() bool { return logs.FilterField(zap.String("missing", missing)).Len() == 1 },
+			time.Minute, time.Millisecond, missing)
+		giveUp()
+		joining.Wait()
+	}
 }
 
 func TestRankZeroDiesWhileTheOthersJoin(t *testing.T) {

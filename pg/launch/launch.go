@@ -5,6 +5,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -105,6 +106,7 @@ func Run(ctx context.Context, c Config, rank func(context.Context, *pg.Group) er
 	}
 	// A single Slurm task is how one asks for a node to fill, or for a shell on it.
 	alone := p.job.Launcher == jobenv.None || p.job.Launcher == jobenv.Slurm && p.job.Size == 1 && p.locator() == nil
+	procs := cmp.Or(c.Procs, jobenv.UsableCPUs())
 	switch {
 	case alone && testing.Testing():
 		return invalid(errors.New("copies of a test binary would each run all its tests: use package pgtest"))
@@ -112,6 +114,8 @@ func Run(ctx context.Context, c Config, rank func(context.Context, *pg.Group) er
 		return invalid(errors.New("the program has unset RANK and the launcher's other variables, so its copies would start copies without end"))
 	case alone && p.locator() != nil && c.Procs != 1:
 		return invalid(fmt.Errorf("the %s backend finds its own ranks: start the program with that library's launcher", p.group.Backend.Name()))
+	case alone && c.MinProcs > procs:
+		return invalid(fmt.Errorf("MinProcs is %d, but the job has %d ranks", c.MinProcs, procs))
 	case ran.Swap(true):
 		return invalid(errors.New("a process can call Run only once"))
 	case alone:

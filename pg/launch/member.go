@@ -78,6 +78,9 @@ func (m *member) formGroup(ctx context.Context, client *store.Client) (*pg.Group
 		return nil, err
 	}
 	keys := store.WithPrefix(client, "lockstep/"+attempt)
+	if m.job.Rank == 0 { // once for the job is enough
+		defer m.warnIfSlow(ctx, func(ctx context.Context) string { return m.absentees(ctx, keys) })()
+	}
 	if m.group.Address, err = m.address(ctx, client, keys); err != nil {
 		return nil, err
 	}
@@ -121,12 +124,10 @@ func (m *member) connectBy(ctx context.Context, locator Locator) (*pg.Group, err
 
 // seal keeps the ranks from going on, perhaps to join again, while rank 0 still answers newcomers.
 func (m *member) seal(ctx context.Context, keys store.Store) error {
-	if m.job.Launcher == jobenv.Lockstep {
-		if err := supervise.MarkJoined(ctx, m.store, m.job.Restarts, m.job.Rank); err != nil {
+	if m.job.Rank != 0 {
+		if err := m.markJoined(ctx); err != nil {
 			return err
 		}
-	}
-	if m.job.Rank != 0 {
 		return keys.Wait(ctx, "sealed")
 	}
 	m.endJoining()
@@ -135,7 +136,18 @@ func (m *member) seal(ctx context.Context, keys store.Store) error {
 			return err
 		}
 	}
-	return keys.Set(ctx, "sealed", nil)
+	if err := keys.Set(ctx, "sealed", nil); err != nil {
+		return err
+	}
+	return m.markJoined(ctx)
+}
+
+// markJoined tells Lockstep's supervisor that the others no longer need this rank in order to join.
+func (m *member) markJoined(ctx context.Context) error {
+	if m.job.Launcher != jobenv.Lockstep {
+		return nil
+	}
+	return supervise.MarkJoined(ctx, m.store, m.job.Restarts, m.job.Rank)
 }
 
 func (m *member) endJoining() {

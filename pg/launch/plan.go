@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -28,6 +29,8 @@ type plan struct {
 	job   jobenv.Job
 	group pg.Config       // without a store
 	trust store.TCPConfig // for reaching or serving the store
+	// warnAfter is how long a stage of joining may take in silence.
+	warnAfter time.Duration
 }
 
 func makePlan(ctx context.Context, c Config, env jobenv.Env) (plan, error) {
@@ -69,7 +72,7 @@ func (p *plan) read(c Config) error {
 		Secret: settings.Trust.Secret, TLS: cmp.Or(c.TLS, settings.Trust.TLS),
 		Debug: max(c.Debug, settings.Debug), Logger: cmp.Or(c.Logger, stderrLogger()),
 	}
-	p.trust = storeTrust(p.job, settings.Trust, p.group)
+	p.trust, p.warnAfter = storeTrust(p.job, settings.Trust, p.group), min(slowJoin, p.group.Timeout/2)
 	if c.Backend != "" {
 		p.group.Backend, err = c.connector("Backend", c.Backend)
 	} else {

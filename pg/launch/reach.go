@@ -7,14 +7,11 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
-
-	"go.uber.org/zap"
 
 	"github.com/lockstep-go/lockstep/internal/auth"
 	"github.com/lockstep-go/lockstep/internal/jobenv"
@@ -30,6 +27,7 @@ func (m *member) reachStore(ctx context.Context) (_ *store.Client, err error) {
 	if master == (jobenv.Master{}) {
 		return m.reachStoreByFile(ctx)
 	}
+	defer m.warnIfSlow(ctx, func(context.Context) string { return "the store at " + m.job.Master.String() })()
 	if m.job.Served {
 		return store.Dial(ctx, master.String(), m.trust)
 	}
@@ -46,23 +44,9 @@ func (m *member) reachStore(ctx context.Context) (_ *store.Client, err error) {
 		return nil, err
 	}
 	if m.server != nil && master.IsName() && m.job.LocalSize == 0 {
-		m.warnIfHidden()
+		m.warnIfHidden(ctx)
 	}
 	return dialFresh(ctx, master.String(), m.trust)
-}
-
-// warnIfHidden speaks up if ranks are slow to come to a store that other hosts, should there be any, cannot reach.
-func (m *member) warnIfHidden() {
-	address := m.server.Addr().(*net.TCPAddr)
-	if !address.IP.IsLoopback() {
-		return
-	}
-	warning := time.AfterFunc(3*time.Second, func() {
-		m.group.Logger.Warn("still waiting for ranks, but MASTER_ADDR means loopback here, which no other host can reach: "+
-			"if there are others, give this host's IP address instead, or set LOCAL_WORLD_SIZE",
-			zap.String("name", m.job.Master.Host), zap.Stringer("listening", address))
-	})
-	m.untilJoined = append(m.untilJoined, func() { warning.Stop() })
 }
 
 // dialFresh passes over the store of an earlier job that has yet to give up the port.
@@ -116,6 +100,9 @@ func (m *member) reachStoreByFile(ctx context.Context) (*store.Client, error) {
 	return store.Dial(ctx, address, store.TCPConfig{Secret: secret})
 }
 
+// reachedCall is the control collective in which each rank first shows itself.
+const reachedCall = "reached"
+
 // address picks where this rank listens: the address from which it reached the store, since the others got there too.
 // If that is loopback only because the master's name is so on its own host, it is where the others reached the store.
 func (m *member) address(ctx context.Context, client *store.Client, keys store.Store) (netip.Addr, error) {
@@ -131,7 +118,7 @@ func (m *member) address(ctx context.Context, client *store.Client, keys store.S
 	if m.job.OneHost() || m.group.Address.IsValid() || !own.IsLoopback() {
 		root = (root + 1) % m.job.Size // tell, but do not wait to hear
 	}
-	reached, err := control.Gather(ctx, "reached", []byte(client.RemoteAddr().String()), root)
+	reached, err := control.Gather(ctx, reachedCall, []byte(client.RemoteAddr().String()), root)
 	for _, text := range reached {
 		if remote, _ := netip.ParseAddr(string(text)); m.job.Size > 1 && remote.IsValid() && !remote.IsLoopback() {
 			return remote, nil

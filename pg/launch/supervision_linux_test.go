@@ -207,7 +207,7 @@ func (p programs) testRefusals(t *testing.T) {
 		"only once":                         {p.worker, "-twice"},
 		"WORLD_SIZE is set but RANK is not": {"WORLD_SIZE=2", p.worker},
 		`LOCKSTEP_BACKEND is "gloo"`:        {"LOCKSTEP_BACKEND=gloo", p.worker},
-		"but the job has 3":                 {p.worker, "-min-procs", "4"},
+		"MinProcs is 4, but the job has 3":  {p.worker, "-min-procs", "4"},
 	} {
 		require.Equal(t, 1, strings.Count(start(t, args...).ends(1), want), want)
 	}
@@ -241,6 +241,17 @@ func (p programs) testNodes(t *testing.T) {
 		first.signal(syscall.SIGKILL)
 		first.ends(-1)
 		require.Contains(t, second.ends(1), "rank 0 was lost with node 0")
+	})
+	parallel(t, "a rank that cannot start is not waited for", func(t *testing.T) {
+		master, garbage := "127.0.0.1:"+freePort(t), filepath.Join(t.TempDir(), "garbage")
+		require.NoError(t, os.WriteFile(garbage, []byte("no program"), 0o700))
+		node := func(rank, program string) *job {
+			return start(t, p.lockstep, "run", "-nodes", "2", "-node-rank", rank, "-master", master, "-n", "1", "-min-ranks", "1", program)
+		}
+		first := node("0", p.worker)
+		first.await("node 0 of 2 is meeting the others at "+master, 1)
+		node("1", garbage).ends(1)
+		require.Regexp(t, "peer lost: rank 1 could not start: .* before it had joined", first.ends(1))
 	})
 	parallel(t, "placed by srun", func(t *testing.T) {
 		port := "MASTER_PORT=" + freePort(t)
