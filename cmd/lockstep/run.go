@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -8,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"time"
 
 	"github.com/lockstep-go/lockstep/internal/jobenv"
 	"github.com/lockstep-go/lockstep/internal/supervise"
@@ -35,6 +37,7 @@ func runCommand(ctx context.Context, args []string, stdout, stderr io.Writer) er
 		flags.Usage()
 		return errUsage
 	}
+	c.Grace = cmp.Or(c.Grace, time.Nanosecond) // -grace 0 means none, not the default
 	given := map[string]bool{}
 	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 	if err := placeNode(&c, given, os.Getenv); err != nil {

@@ -53,7 +53,7 @@ func (s *supervisor) attempt(ctx context.Context, restarts int) (_ *Failure, fin
 	for rank := s.first[s.Node]; rank < s.first[s.Node+1]; rank++ {
 		p, err := s.start(rank, restarts)
 		if err != nil {
-			e := exit{Rank: rank, How: "could not start: " + err.Error(), Code: 1, Final: true}
+			e := exit{Rank: rank, How: "could not start (" + err.Error() + ")", Code: 1, Final: true}
 			a.helpers.Go(func() { announceAbsentee(helping, s.client, restarts, e) })
 			own <- e
 			continue

@@ -122,6 +122,12 @@ func (p programs) testSignals(t *testing.T) {
 		j.signal(syscall.SIGTERM)
 		require.Contains(t, j.ends(1), "was ended by signal 9")
 	})
+	parallel(t, "no grace at all", func(t *testing.T) {
+		j := start(t, p.lockstep, "run", "-n", "1", "-grace", "0", "sh", "-c", "trap '' TERM; echo pid=$$; sleep 25")
+		j.await("pid=", 1)
+		j.signal(syscall.SIGTERM)
+		j.ends(128 + 9)
+	})
 	parallel(t, "a second interrupt", func(t *testing.T) {
 		j := start(t, "env", "--default-signal", p.lockstep, "run", "-n", "1", "-grace", "1h",
 			"sh", "-c", "trap 'echo unmoved' INT; echo pid=$$; while :; do sleep 1; done")
@@ -251,7 +257,7 @@ func (p programs) testNodes(t *testing.T) {
 		first := node("0", p.worker)
 		first.await("node 0 of 2 is meeting the others at "+master, 1)
 		node("1", garbage).ends(1)
-		require.Regexp(t, "peer lost: rank 1 could not start: .* before it had joined", first.ends(1))
+		require.Regexp(t, "peer lost: rank 1 could not start .* before it had joined", first.ends(1))
 	})
 	parallel(t, "placed by srun", func(t *testing.T) {
 		port := "MASTER_PORT=" + freePort(t)
