@@ -56,7 +56,7 @@ func (k *Keeper) restore(ctx context.Context, b *binding) error {
 	case err != nil:
 		return err
 	case survivor >= 0:
-		path, err = fmt.Sprint("the memory of rank ", survivor), k.takeOver(ctx, b, survivor)
+		path, err = fmt.Sprint("the memory of former rank ", k.group.ParentRanks()[survivor]), k.takeOver(ctx, b, survivor)
 	case path == "":
 		return nil
 	default:

@@ -18,7 +18,7 @@ import (
 )
 
 // Patience is how long a wait lasts before it counts as a hang.
-const Patience = 3 * time.Minute
+const Patience = 90 * time.Second
 
 // A Job is some commands and all that they start. Whatever is left of it is killed when the test ends.
 type Job struct {
