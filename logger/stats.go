@@ -77,7 +77,7 @@ type Bucket struct {
 	Transfer time.Duration `json:"transfer_ns"`
 }
 
-// A Straggler is a rank that trailed the median rank by a tenth of its own work in three timed steps of four.
+// A Straggler is a rank that trailed the median rank by a tenth of its own work in most timed steps.
 type Straggler struct {
 	Rank int `json:"rank"`
 	// Lag is how much longer it works in a step.
@@ -138,7 +138,7 @@ func (r *Recorder) stats() Stats {
 	for _, b := range r.last.Buckets {
 		s.Buckets = append(s.Buckets, Bucket{Bytes: b.Bytes, Sent: b.Sent, Wait: b.Start - b.Launch, Transfer: b.Finish - b.Start})
 	}
-	for _, lag := range profile.Stragglers(r.late.values) {
+	for _, lag := range profile.Stragglers(r.late.values, s.Size) {
 		s.Stragglers = append(s.Stragglers, Straggler{lag.Rank, lag.By})
 	}
 	return s

@@ -1,8 +1,7 @@
 package profile
 
 import (
-	"maps"
-	"slices"
+	"math"
 	"time"
 )
 
@@ -13,6 +12,9 @@ const (
 	lateness = 0.1
 	// One of two equal ranks is behind half the time, so a straggler must be late clearly more often.
 	stragglerShare = 0.75
+	// Noise can keep a slow rank below that share. Half the steps then do, if chance would have to be this many
+	// standard deviations off to make it late so much more often than the median rank.
+	beyondChance = 3
 )
 
 // A Lag is how much longer a rank works than the median rank.
@@ -39,20 +41,23 @@ func Late(work []time.Duration) (late []Lag, ok bool) {
 	return late, len(known) > 1
 }
 
-// Stragglers takes Late's result for each of some steps, and returns the ranks that were late in three steps
-// of four, with their median lag.
-func Stragglers(steps [][]Lag) (stragglers []Lag) {
+// Stragglers takes Late's result for each of some steps of so many ranks, and returns the ranks that keep being
+// late, with their median lag.
+func Stragglers(steps [][]Lag, ranks int) (stragglers []Lag) {
 	if len(steps) < MinSteps {
 		return nil
 	}
-	lags := map[int][]time.Duration{}
+	lags, counts := make([][]time.Duration, ranks), make([]float64, ranks)
 	for _, late := range steps {
 		for _, lag := range late {
 			lags[lag.Rank] = append(lags[lag.Rank], lag.By)
+			counts[lag.Rank]++
 		}
 	}
-	for _, rank := range slices.Sorted(maps.Keys(lags)) {
-		if float64(len(lags[rank])) >= stragglerShare*float64(len(steps)) {
+	usual := Median(counts)
+	for rank, count := range counts {
+		share := count / float64(len(steps))
+		if share >= stragglerShare || share >= 0.5 && count-usual >= beyondChance*math.Sqrt(count+usual) {
 			stragglers = append(stragglers, Lag{rank, Median(lags[rank])})
 		}
 	}

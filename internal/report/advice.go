@@ -21,6 +21,7 @@ const (
 	SlowRank        Cause = "Slow rank"
 	UnevenSteps     Cause = "Uneven steps"
 	TooManyRanks    Cause = "More ranks than CPUs"
+	BusyCPUs        Cause = "Busy CPUs"
 	OversizedBucket Cause = "Oversized bucket"
 	TinyBuckets     Cause = "Tiny buckets"
 	SlowLink        Cause = "Slow link"
@@ -50,6 +51,7 @@ const (
 	smallBucket   = 128 << 10
 	severalSmall  = 8
 	bucketDivisor = 4
+	unexplained   = 4 // times the transfers' length
 )
 
 func (j *Job) advise() (advice []Advice) {
@@ -108,12 +110,13 @@ func (j *Job) crowding() *Advice {
 
 func (j *Job) lateness() *Advice {
 	if len(j.Stragglers) == 0 {
-		if _, _, _, crowded := j.crowded(); crowded || j.share(j.Waiting) < substantial {
+		waiting := mean(j.Ranks, func(r Rank) time.Duration { return r.Waiting }) // what even work would save
+		if _, _, _, crowded := j.crowded(); crowded || j.share(waiting) < substantial {
 			return nil
 		}
 		return &Advice{
-			Cause: UnevenSteps, Cost: j.Waiting,
-			Finding: fmt.Sprintf("The ranks take turns at being late, and the others wait %s on average.", j.ofStep(j.Waiting)),
+			Cause: UnevenSteps, Cost: waiting,
+			Finding: fmt.Sprintf("The ranks take turns at being late, and each waits %s on average.", j.ofStep(waiting)),
 			Remedy: "Give the ranks batches of equal cost and stop other programs on their CPUs. " +
 				"Accumulate evens the work out over several batches.",
 		}
@@ -165,6 +168,11 @@ func (j *Job) communication() *Advice {
 	transfer := sum(measureAll(j.Buckets, func(b Bucket) time.Duration { return b.Transfer }))
 	work := median(j.Ranks, func(r Rank) time.Duration { return r.Between + r.Compute() })
 	switch {
+	case j.oneHost() && j.Unhidden > max(worthCutting, unexplained*(transfer+blocked)):
+		a.Cause = BusyCPUs
+		a.Finding = fmt.Sprintf("%s, but the transfers take only %s. On one host, the rest is most likely spent waiting for a CPU.",
+			lead, words.Duration(transfer))
+		a.Remedy = "Stop the other programs on the host, or run fewer ranks or fewer BLAS threads."
 	case len(j.Buckets) >= severalSmall && size < smallBucket && blocked < transfer:
 		a.Cause, a.Remedy = TinyBuckets, "Use larger buckets: raise BucketBytes to a few MiB."
 		a.Finding = fmt.Sprintf("%s. Each of %d buckets, of typically %s, pays the latency of a collective.",
@@ -193,12 +201,15 @@ func (j *Job) Bytes() int64 {
 	return sum(measureAll(j.Params, func(p profile.Param) int64 { return p.Bytes }))
 }
 
+func (j *Job) oneHost() bool {
+	return !slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Host != j.Ranks[0].Host })
+}
+
 func (j *Job) linkRemedy() string {
 	const otherwise = ` Otherwise call Accumulate on most batches, or use fewer ranks. ` +
 		`"lockstep doctor" under the same launcher measures each link.`
-	oneHost := !slices.ContainsFunc(j.Ranks, func(r Rank) bool { return r.Host != j.Ranks[0].Host })
 	switch compression := ratio(j.Sent(), j.Bytes()); {
-	case oneHost && j.Backend == "tcp":
+	case j.oneHost() && j.Backend == "tcp":
 		return "All ranks name the same host: use the shm backend if they can share memory, or else halve the bytes with hooks.FP16." + otherwise
 	case compression > 0.75:
 		return "Send fewer bytes: hooks.FP16 halves those of float32, and hooks.PowerSGD cuts further." + otherwise

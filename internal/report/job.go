@@ -1,19 +1,14 @@
 package report
 
 import (
-	"cmp"
-	"maps"
-	"math"
 	"slices"
 	"time"
 
 	"github.com/lockstep-go/lockstep/internal/profile"
 )
 
-// The first steps run with cold caches and before the buckets are rebuilt.
-const warmUp = 2
-
-// A Job is the analysis of one model on one group. Its durations are medians over the steps that were compared.
+// A Job is the analysis of one model on one group. The length of a step is a median. Its parts are means over
+// the middle half of the steps by length: medians would not add up, and would hide the waits of ranks that take turns.
 type Job struct {
 	profile.Header
 	// Missing lists the ranks without a timed step.
@@ -60,51 +55,6 @@ type Bucket struct {
 	Wait, Transfer time.Duration
 }
 
-// A round is one iteration on each of a job's recordings, nil where it was not timed.
-type round []*profile.Step
-
-// each measures the steps of a round.
-func each[T any](r round, measure func(*profile.Step) T) []T { return measureAll(r.steps(), measure) }
-
-func (r round) steps() []*profile.Step {
-	return slices.DeleteFunc(slices.Clone(r), func(s *profile.Step) bool { return s == nil })
-}
-
-func (r round) ranks() int { return len(r.steps()) }
-
-func (r round) length() time.Duration {
-	return profile.Median(each(r, func(s *profile.Step) time.Duration { return s.End - s.Start }))
-}
-
-func (r round) unhidden() time.Duration { return slices.Min(each(r, (*profile.Step).Exposed)) }
-
-// transfer returns the shortest time that any rank spent in a bucket's hook: the rest of the others' is waiting.
-func (r round) transfer(bucket int) time.Duration {
-	return slices.Min(each(r, func(s *profile.Step) time.Duration {
-		if bucket >= len(s.Buckets) {
-			return math.MaxInt64
-		}
-		return s.Buckets[bucket].Finish - s.Buckets[bucket].Start
-	}))
-}
-
-// last returns the step of the rank that arrived last, which is the one that waited least.
-func (r round) last() *profile.Step {
-	return slices.MinFunc(r.steps(), func(a, b *profile.Step) int { return cmp.Compare(a.Exposed(), b.Exposed()) })
-}
-
-func median[T any, V cmp.Ordered](items []T, measure func(T) V) V {
-	return profile.Median(measureAll(items, measure))
-}
-
-func measureAll[T, V any](items []T, measure func(T) V) []V {
-	values := make([]V, len(items))
-	for i, item := range items {
-		values[i] = measure(item)
-	}
-	return values
-}
-
 func analyse(recordings []*recording) *Job {
 	j := &Job{Header: recordings[0].Header}
 	j.recordings = slices.DeleteFunc(recordings, func(rec *recording) bool { return len(rec.steps) == 0 })
@@ -115,8 +65,9 @@ func analyse(recordings []*recording) *Job {
 	}
 	lengths := measureAll(j.rounds, round.length)
 	j.Step, j.P90, j.P99 = profile.Median(lengths), profile.Percentile(lengths, 0.9), profile.Percentile(lengths, 0.99)
-	j.Unhidden = median(j.rounds, round.unhidden)
-	j.Waiting = median(j.rounds, func(r round) time.Duration {
+	usual := middleHalf(j.rounds)
+	j.Unhidden = mean(usual, round.unhidden)
+	j.Waiting = mean(usual, func(r round) time.Duration {
 		exposed := each(r, (*profile.Step).Exposed)
 		n := time.Duration(len(exposed))
 		return (sum(exposed) - n*slices.Min(exposed)) / max(1, n-1)
@@ -138,56 +89,25 @@ func absent(size int, present []int) (missing []int) {
 	return missing
 }
 
-// match lines the ranks' steps up by iteration. It keeps the iterations that all ranks timed, or if one rank's file
-// ends too soon for that to be enough, those that most did.
-func match(recordings []*recording) []round {
-	byIteration := map[int64]round{}
-	for i, rec := range recordings {
-		for k := range rec.steps {
-			s := &rec.steps[k]
-			if byIteration[s.Iteration] == nil {
-				byIteration[s.Iteration] = make(round, len(recordings))
-			}
-			byIteration[s.Iteration][i] = s
-		}
-	}
-	iterations := slices.Sorted(maps.Keys(byIteration))
-	if warm := slices.IndexFunc(iterations, func(i int64) bool { return i > warmUp }); warm > 0 {
-		iterations = iterations[warm:]
-	}
-	all := measureAll(iterations, func(i int64) round { return byIteration[i] })
-	if len(all) == 0 {
-		return nil
-	}
-	counts := slices.Sorted(slices.Values(measureAll(all, round.ranks)))
-	needed := counts[max(0, len(counts)-profile.MinSteps)]
-	return slices.DeleteFunc(all, func(r round) bool { return r.ranks() < needed })
-}
-
 func (j *Job) breakDown() {
-	unhidden := measureAll(j.rounds, round.unhidden)
 	for i, rec := range j.recordings {
-		var between, accumulate, forward, backward, waiting []time.Duration
-		for k, r := range j.rounds {
-			s := r[i]
-			if s == nil {
-				continue
-			}
-			passes := sum(measureAll(s.Accumulated, s.Own))
-			between = append(between, s.Own(profile.Span{From: s.Start, To: s.Forward})-passes)
-			accumulate = append(accumulate, passes)
-			forward = append(forward, s.Own(profile.Span{From: s.Forward, To: s.Backward}))
-			backward = append(backward, s.Own(profile.Span{From: s.Backward, To: s.Computed}))
-			waiting = append(waiting, s.Exposed()-unhidden[k])
-		}
-		if len(forward) == 0 {
+		usual := middleHalf(slices.DeleteFunc(slices.Clone(j.rounds), func(r round) bool { return r[i] == nil }))
+		if len(usual) == 0 {
 			j.Missing = append(j.Missing, rec.Rank)
 			continue
 		}
+		own := func(measure func(*profile.Step) time.Duration) time.Duration {
+			return mean(usual, func(r round) time.Duration { return measure(r[i]) })
+		}
+		passes := func(s *profile.Step) time.Duration { return sum(measureAll(s.Accumulated, s.Own)) }
 		j.Ranks = append(j.Ranks, Rank{
-			Rank: rec.Rank, Host: rec.Host, Between: profile.Median(between), Accumulate: profile.Median(accumulate),
-			Forward: profile.Median(forward), Backward: profile.Median(backward),
-			Unhidden: j.Unhidden, Waiting: profile.Median(waiting),
+			Rank: rec.Rank, Host: rec.Host, Accumulate: own(passes), Unhidden: j.Unhidden,
+			Between: own(func(s *profile.Step) time.Duration {
+				return s.Own(profile.Span{From: s.Start, To: s.Forward}) - passes(s)
+			}),
+			Forward:  own(func(s *profile.Step) time.Duration { return s.Own(profile.Span{From: s.Forward, To: s.Backward}) }),
+			Backward: own(func(s *profile.Step) time.Duration { return s.Own(profile.Span{From: s.Backward, To: s.Computed}) }),
+			Waiting:  mean(usual, func(r round) time.Duration { return r[i].Exposed() - r.unhidden() }),
 		})
 	}
 	slices.Sort(j.Missing)
@@ -204,14 +124,15 @@ func (j *Job) findStragglers() {
 			}
 		}
 		if late, ok := profile.Late(work); ok {
-			for i := range late {
-				late[i].Rank = j.recordings[late[i].Rank].Rank
-				timesLate[late[i].Rank]++
+			for _, lag := range late {
+				timesLate[j.recordings[lag.Rank].Rank]++
 			}
 			steps = append(steps, late)
 		}
 	}
-	j.Stragglers = profile.Stragglers(steps)
+	for _, lag := range profile.Stragglers(steps, len(j.recordings)) {
+		j.Stragglers = append(j.Stragglers, profile.Lag{Rank: j.recordings[lag.Rank].Rank, By: lag.By})
+	}
 	for i := range j.Ranks {
 		r := &j.Ranks[i]
 		r.Late = ratio(timesLate[r.Rank], len(steps))
@@ -247,22 +168,3 @@ func (j *Job) Accumulates() bool {
 func (j *Job) partial() bool { return median(j.rounds, round.ranks) < j.Size }
 
 func (j *Job) param(i int) profile.Param { return j.Params[i] }
-
-type number interface {
-	~int | ~int64 | ~float64
-}
-
-func sum[T number](values []T) (total T) {
-	for _, v := range values {
-		total += v
-	}
-	return total
-}
-
-// ratio returns part/whole, kept between 0 and 1.
-func ratio[T number](part, whole T) float64 {
-	if whole <= 0 {
-		return 0
-	}
-	return min(1, max(0, float64(part)/float64(whole)))
-}

@@ -117,6 +117,14 @@ func plantedCases() []plantedCase {
 			plant: delay(profiletest.Pace{Between: 20 * ms}, rankOne)},
 		{name: "slow rank behind a blocking call", want: report.SlowRank, says: "The others wait for rank 1.",
 			plant: func(j *profiletest.Job) { delay(profiletest.Pace{Between: 20 * ms}, rankOne)(j); j.Blocking = ms / 10 }},
+		{name: "slow rank on a noisy machine", want: report.SlowRank, says: "The others wait for rank 1.",
+			plant: func(j *profiletest.Job) {
+				j.Steps = 60
+				delay(profiletest.Pace{Between: 8 * ms}, rankOne)(j)
+				delay(profiletest.Pace{Forward: 7 * ms}, func(rank, step int) bool { return rank == 0 && step%5 < 2 })(j)
+				delay(profiletest.Pace{Forward: 7 * ms}, func(rank, step int) bool { return rank == 0 && step%10 == 0 })(j)
+			}},
+		{name: "a noisy machine", says: "nothing stands out", plant: func(j *profiletest.Job) { j.Steps, j.Jitter = 60, 1 }},
 		{name: "slow link", want: report.SlowLink, says: "hooks.FP16 halves", plant: slowLink},
 		{name: "slow link and fp16", want: report.SlowLink, says: "compresses already",
 			plant: func(j *profiletest.Job) { slowLink(j); j.Compression = 0.5 }},
@@ -145,6 +153,9 @@ func plantedCases() []plantedCase {
 			plant: func(j *profiletest.Job) { delay(profiletest.Pace{Between: 40 * ms}, always)(j); j.Model.Dynamic = true }},
 		{name: "pure Go", want: report.PureGoBLAS, says: "blas.UseNative", plant: delay(profiletest.Pace{Forward: 50 * ms}, always),
 			header: func(h *profile.Header) { h.BLAS = "gonum.Implementation" }},
+		{name: "other programs on the host", want: report.BusyCPUs, says: "waiting for a CPU",
+			plant:  func(j *profiletest.Job) { j.BytesPerSecond, j.Stall = 10<<30, 20*ms },
+			header: func(h *profile.Header) { h.Host, h.Backend, h.CPUs, h.Quota = "box", "shm", []int{h.Rank}, 0 }},
 		{name: "crowded host", want: report.TooManyRanks, says: "2 ranks on 1 CPU,", plant: slowLink,
 			header: func(h *profile.Header) { h.Host, h.CPUs, h.Quota = "box", []int{0, 1, 2, 3}, 1 }},
 	}
@@ -194,6 +205,17 @@ func TestBreakdownGivesThePlantedTimes(t *testing.T) {
 		Rank: 3, Host: "node3", Between: 2 * ms, Forward: 18 * ms, Backward: 16 * ms, Unhidden: ms, Late: 1, Straggler: true,
 	}, j.Ranks[3])
 	assert.Equal(t, []any{28, 37 * ms, ms, 0.125}, []any{j.Steps, j.Step, j.Buckets[0].Transfer, j.Buckets[0].Full})
+}
+
+func TestBreakdownAddsUpWhenRanksTakeTurns(t *testing.T) {
+	job := profiletest.Healthy(2)
+	job.Steps, job.BytesPerSecond, job.Latency = 18, 2<<20*1000, 0
+	delay(profiletest.Pace{Forward: 20 * ms}, func(rank, step int) bool { return rank == step%2 })(&job)
+	r, _, _ := render(t, record(t, job))
+	for _, rank := range r.Jobs[0].Ranks {
+		assert.Equal(t, []time.Duration{18 * ms, 10 * ms}, []time.Duration{rank.Forward, rank.Waiting})
+		assert.Equal(t, r.Jobs[0].Step, rank.Between+rank.Compute()+rank.Waiting+rank.Unhidden)
+	}
 }
 
 func TestTheTimelineTrustsAClockOnlyWithinItsHost(t *testing.T) {

@@ -28,7 +28,7 @@ func (j *Job) Facts() string {
 	if j.Steps == 0 {
 		return "No step was completed."
 	}
-	facts := fmt.Sprintf("%s in %s and %s, hook %s. Medians of %s.", words.Bytes(j.Bytes()),
+	facts := fmt.Sprintf("%s in %s and %s, hook %s. Figures from %s.", words.Bytes(j.Bytes()),
 		words.Count(len(j.Params), "parameter"), words.Count(len(j.Buckets), "bucket"), j.Hook, words.Count(j.Steps, "step"))
 	if j.Dynamic {
 		facts += " The program runs its graphs itself, so their time shows between steps."

@@ -25,13 +25,14 @@ type row struct {
 	Compute, Buckets []bar
 }
 
-// typical returns the round that is nearest to the ranks' medians.
+// typical returns the round of usual length that is nearest to the ranks' breakdowns.
 func (j *Job) typical() round {
 	usual := map[int]Rank{}
 	for _, r := range j.Ranks {
 		usual[r.Rank] = r
 	}
-	distances := measureAll(j.rounds, func(r round) (total time.Duration) {
+	rounds := middleHalf(j.rounds)
+	distances := measureAll(rounds, func(r round) (total time.Duration) {
 		for i, s := range r {
 			if u := usual[j.recordings[i].Rank]; s != nil {
 				total += (s.Work() - u.Between - u.Compute()).Abs() + (s.Exposed() - u.Unhidden - u.Waiting).Abs()
@@ -39,7 +40,7 @@ func (j *Job) typical() round {
 		}
 		return total / time.Duration(r.ranks())
 	})
-	return j.rounds[slices.Index(distances, slices.Min(distances))]
+	return rounds[slices.Index(distances, slices.Min(distances))]
 }
 
 // ends returns how long after the round's last collective each rank's step ended. Hosts share no clock, so the first
@@ -97,10 +98,10 @@ func draw(r round, s *profile.Step, shift, length time.Duration) (line row) {
 		return b
 	}
 	line.Compute = []bar{
+		place("idle", "idle", s.Computed, s.End), // first, so that it does not cover a short pass
 		place("between", "between steps", s.Start, s.Forward),
 		place("forward", "forward", s.Forward, s.Backward),
 		place("backward", "backward", s.Backward, s.Computed),
-		place("idle", "idle", s.Computed, s.End),
 	}
 	for _, pass := range s.Accumulated {
 		line.Compute = append(line.Compute, place("accumulate", "accumulate", pass.From, pass.To))

@@ -47,6 +47,8 @@ type Job struct {
 	Latency                     time.Duration
 	// Blocking is the length of a collective at the start of each forward pass.
 	Blocking time.Duration
+	// Stall is how long every rank waits for a CPU after the last bucket.
+	Stall time.Duration
 }
 
 // Healthy returns a job with 16 layers of 1 MiB in 8 buckets, whose transfers hide behind the backward pass.
@@ -150,6 +152,7 @@ func (j Job) step(ranks []rank, step int, start time.Duration, stretch func(time
 			ranks[i].at(end).Finish(b, int64(sent))
 		}
 	}
+	end += j.Stall
 	for i := range ranks {
 		ranks[i].at(end).End(nil)
 	}
