@@ -118,6 +118,21 @@ func TestACollectiveThatJoinCannotMirrorIsNamed(t *testing.T) {
 	require.ErrorContains(t, errs[0], "after Join")
 }
 
+func TestAStepThatOtherRanksDoNotTakePointsToJoin(t *testing.T) {
+	for class, next := range map[error]func(replica) error{
+		pg.ErrPeerLost: func(r replica) error { return r.group.Close() },
+		pg.ErrMismatch: func(r replica) error { return r.group.Barrier(r.ctx) },
+	} {
+		for _, synced := range []bool{false, true} {
+			errs := attempt(t, convNets(2, 2), same(ddp.Config{SyncBatchNorm: synced}), func(r replica) error {
+				return errors.Join(r.steps(2-r.rank, sgd()), next(r))
+			})
+			assert.ErrorIs(t, errs[0], class)
+			assert.ErrorContains(t, errs[0], "must call Join")
+		}
+	}
+}
+
 func TestBatchesOfOneAndSevenGiveTheGradientOfEight(t *testing.T) {
 	batches := []int{1, 7}
 	nets := build(2, func(net *models.Net, rank int) *models.Net { return net.MLP(batches[rank]) })

@@ -141,7 +141,7 @@ func (m *Model) pass(ctx context.Context, kind passKind, compute func(*reducer.P
 		return m.refuse(kind, err)
 	}
 	if err != nil {
-		return m.stepFailed(err)
+		return m.stepFailed(adviseJoin(err))
 	}
 	defer pass.Abandon(errors.New("its goroutine ended during a pass"))
 	m.norms.begin(ctx, b)
@@ -152,7 +152,7 @@ func (m *Model) pass(ctx context.Context, kind passKind, compute func(*reducer.P
 	}
 	result, err := pass.Finish()
 	if err != nil || kind == accumulating {
-		return m.stepFailed(err)
+		return m.stepFailed(adviseJoin(err))
 	}
 	m.unused, m.stopping, m.othersJoined = result.Unused, result.Stop, len(result.Active) < m.group.Size()
 	if result.Rebuilt {
@@ -176,6 +176,15 @@ func (m *Model) stepFailed(err error) error {
 		m.norms.undo()
 	case errors.Is(err, ErrDrift) && m.staleHint:
 		return fmt.Errorf("%w; if the solver has momentum, Join left that unequal: set Config.Solver", err)
+	}
+	return err
+}
+
+// adviseJoin names the commonest reason why a step finds another rank gone, or in another call.
+func adviseJoin(err error) error {
+	if _, ofCalls := errors.AsType[*pg.Error](err); ofCalls && (errors.Is(err, pg.ErrPeerLost) || errors.Is(err, pg.ErrMismatch)) {
+		return fmt.Errorf("%w; if the ranks' numbers of batches differ, each must call Join after its last, "+
+			"and a rank that evaluates alone must use Evaluate", err)
 	}
 	return err
 }
