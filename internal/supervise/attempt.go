@@ -152,7 +152,7 @@ func (a *attempt) record(e exit) {
 func (a *attempt) onlyOutcastsRemain() bool {
 	outcasts := map[int]bool{}
 	for _, e := range a.exits {
-		for _, rank := range e.Report.Blamed {
+		for _, rank := range slices.Concat(e.Report.Blamed, e.Report.Lost) {
 			if !e.failed() && !a.ended[rank] {
 				outcasts[rank] = true
 			}

@@ -21,6 +21,8 @@ type Report struct {
 	// Noticed is the failure of others that the rank met, if any. Blamed are those ranks, if it knows them.
 	Noticed string
 	Blamed  []int
+	// Lost are the ranks that it went on without.
+	Lost []int
 	// Order ranks the reports of one attempt by time.
 	Order int64
 }

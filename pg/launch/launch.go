@@ -167,7 +167,7 @@ func runRank(ctx context.Context, p plan, rank func(context.Context, *pg.Group) 
 			cause = fmt.Errorf("panic: %v", value)
 			err = fmt.Errorf("%w\n\n%s", cause, debug.Stack())
 		}
-		m.report(err, group.Err()) // before the abort, so that it precedes the reports of those who hear of it
+		m.report(err, group.Err(), group.Lost()...) // before the abort, so that it precedes the reports of those who hear of it
 		if err != nil {
 			group.Abort(cause)
 			if notDumped := logger.DumpFailure(group, err); notDumped != nil {
@@ -198,13 +198,13 @@ func Join(ctx context.Context, c Config) (*pg.Group, error) {
 	return join(ctx, p)
 }
 
-func join(ctx context.Context, p plan) (*pg.Group, error) {
+func join(ctx context.Context, p plan) (group *pg.Group, _ error) {
 	if p.job.Launcher == jobenv.None && p.locator() == nil {
 		return nil, invalid(jobenv.ErrNoLauncher)
 	}
 	m := &member{plan: p}
 	m.group.OnClose = func(failure error) error {
-		m.report(nil, failure)
+		m.report(nil, failure, group.Lost()...)
 		return m.leave(failure)
 	}
 	return m.join(ctx)

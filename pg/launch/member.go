@@ -157,12 +157,13 @@ func (m *member) endJoining() {
 	m.untilJoined = nil
 }
 
-// report tells Lockstep's supervisor how this rank ends: with err, and with its group in that state.
-func (m *member) report(err, groupFailure error) {
+// report tells Lockstep's supervisor how this rank ends: with err, with its group in that state, and without
+// the lost ranks.
+func (m *member) report(err, groupFailure error, lost ...int) {
 	if m.job.Launcher != jobenv.Lockstep || m.store == nil {
 		return
 	}
-	var r supervise.Report
+	r := supervise.Report{Lost: lost}
 	if err != nil {
 		r.Error = err.Error()
 	}
@@ -171,7 +172,7 @@ func (m *member) report(err, groupFailure error) {
 	} else if errors.Is(err, pg.ErrPeerLost) { // in a subgroup, whose ranks have other numbers
 		r.Noticed = r.Error
 	}
-	if r.Error != "" || r.Noticed != "" {
+	if r.Error != "" || r.Noticed != "" || len(lost) > 0 {
 		r.Send(m.store, m.job.Restarts, m.job.Rank)
 	}
 }
