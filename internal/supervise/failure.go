@@ -94,7 +94,9 @@ func (f *Failure) Error() string {
 	default:
 		fmt.Fprintf(&text, "rank %d %s", f.Rank, f.How)
 	}
-	if f.Output != "" {
+	echoesError := f.Report.Error != "" && !strings.Contains(f.Output, "\n") &&
+		strings.HasSuffix(f.Output, f.Report.Error) && strings.HasSuffix(text.String(), f.Report.Error)
+	if f.Output != "" && !echoesError {
 		fmt.Fprintf(&text, "\nlast output of rank %d:\n\t%s", f.Rank, strings.ReplaceAll(f.Output, "\n", "\n\t"))
 	}
 	return text.String()

@@ -38,6 +38,16 @@ func TestTheCauseIsFoundWhateverTheOrderOfExits(t *testing.T) {
 	}
 }
 
+func TestOutputThatOnlyRepeatsTheErrorIsLeftOut(t *testing.T) {
+	for output, want := range map[string]string{
+		"12:00:00 no data": "rank 0 failed: no data",
+		"loading":          "rank 0 failed: no data\nlast output of rank 0:\n\tloading",
+		"loading\nno data": "rank 0 failed: no data\nlast output of rank 0:\n\tloading\n\tno data",
+	} {
+		require.EqualError(t, &Failure{exit: exit{Report: Report{Error: "no data"}, Output: output}}, want)
+	}
+}
+
 func freeMaster(t *testing.T) jobenv.Master {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
