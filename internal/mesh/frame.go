@@ -39,6 +39,7 @@ const (
 	frameAccept            // message id may be sent
 	frameData              // the next part of message id
 	frameCredit            // number bytes of the eager budget are free again
+	frameReceipt           // all of message id has arrived
 )
 
 // A header starts every frame.
@@ -78,7 +79,7 @@ func parseHeader(b *[headerBytes]byte) (header, error) {
 		limit = maxEager
 	}
 	switch {
-	case h.kind < frameBeat || h.kind > frameCredit:
+	case h.kind < frameBeat || h.kind > frameReceipt:
 		return h, fmt.Errorf("there is no frame of kind %d", h.kind)
 	case h.length > limit:
 		return h, fmt.Errorf("a frame of kind %d has %d bytes, over the limit of %d", h.kind, h.length, limit)

@@ -76,6 +76,7 @@ func violations() map[string][]byte {
 		"limit of 0":          claiming(frameBeat, 1),
 		"are not float32[3]":  frame(header{kind: frameEager, dtype: pg.Float32, number: 3}, 1, 2, 3),
 		"was not offered":     frame(header{kind: frameAccept, id: 9}),
+		"was not sent":        frame(header{kind: frameReceipt, id: 1}),
 		"were not asked for":  slices.Concat(offer, frame(header{kind: frameData, id: 5}, make([]byte, 9)...)),
 		"abort is malformed":  frame(header{kind: frameAbort}, 0, 200, 0),
 	}

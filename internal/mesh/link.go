@@ -30,6 +30,7 @@ type link struct {
 	flushed  []*transfer          // sends that are complete once the outbox is written
 	streams  []*transfer          // accepted sends, served in turn
 	offered  map[uint32]*transfer // sends that wait to be accepted
+	landing  map[uint32]*transfer // sends that wait for their receipt
 	filling  map[uint32]*transfer // receives that we have accepted
 	lastID   uint32
 	spent    int // of our eager budget
@@ -112,17 +113,15 @@ func (l *link) writePart(t *transfer) error {
 	if frame == nil {
 		return nil
 	}
-	if _, err := l.conn.Write(frame); err != nil {
-		return err
-	}
-	if last {
-		close(t.done)
-		return nil
-	}
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.streams = append(l.streams, t)
-	return nil
+	if last {
+		l.landing[t.id] = t
+	} else {
+		l.streams = append(l.streams, t)
+	}
+	l.mu.Unlock()
+	_, err := l.conn.Write(frame)
+	return err
 }
 
 func (l *link) finish() {
@@ -211,6 +210,8 @@ func (l *link) handle(h header) error {
 		return l.startStream(h.id)
 	case frameData:
 		return l.readPart(h)
+	case frameReceipt:
+		return l.endStream(h.id)
 	case frameCredit:
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -262,6 +263,20 @@ func (l *link) startStream(id uint32) error {
 	return nil
 }
 
+// endStream completes a send. Having written it is not enough: megabytes may still be in our socket, and would be
+// lost if we closed it before a slow peer had read them.
+func (l *link) endStream(id uint32) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	t := l.landing[id]
+	if t == nil {
+		return violation{fmt.Errorf("it confirmed message %d, which was not sent", id)}
+	}
+	delete(l.landing, id)
+	close(t.done)
+	return nil
+}
+
 func (l *link) readPart(h header) error {
 	l.mu.Lock()
 	t := l.filling[h.id]
@@ -274,11 +289,13 @@ func (l *link) readPart(h header) error {
 	if _, err := io.ReadFull(l.conn, buffer[:h.length]); err != nil {
 		return err
 	}
-	if t.fill(buffer[:h.length]) {
+	if t.moved+int(h.length) == t.size { // first, since a goodbye may follow the receive at once
 		l.mu.Lock()
-		defer l.mu.Unlock()
 		delete(l.filling, h.id)
+		l.enqueue(header{kind: frameReceipt, id: h.id}, nil)
+		l.mu.Unlock()
 	}
+	t.fill(buffer[:h.length])
 	return nil
 }
 
@@ -299,7 +316,7 @@ func (l *link) post(h header, t *transfer) {
 	l.lastID++
 	t.id, h.id, h.kind = l.lastID, l.lastID, frameOffer
 	if l.offered == nil {
-		l.offered = map[uint32]*transfer{}
+		l.offered, l.landing = map[uint32]*transfer{}, map[uint32]*transfer{}
 	}
 	l.offered[t.id] = t
 	l.enqueue(h, nil)

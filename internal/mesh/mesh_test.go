@@ -133,6 +133,28 @@ func TestGoodbyeFailsOnlyWhatNeedsTheRank(t *testing.T) {
 	assert.ErrorIs(t, post(all[0], pg.RecvOp(pg.Of(got), pg.AnySource, 0))(t.Context()), pg.ErrPeerLost)
 }
 
+// A sender that took the write for the delivery could close with most of the message still in its socket.
+func TestLargeSendFailsUnlessItIsReceived(t *testing.T) {
+	all, conns := meshes(t, 2, 1, pulse{time.Hour, 10})
+	sent := post(all[0], pg.SendOp(pg.Of(make([]byte, maxPayload)), 1, 0))
+	_, err := conns[1][0].Write(appendFrame(nil, header{kind: frameAccept, id: 1}, nil))
+	require.NoError(t, err)
+	_, err = io.ReadFull(conns[1][0], make([]byte, 2*headerBytes+maxPayload))
+	require.NoError(t, err)
+	require.NoError(t, conns[1][0].Close())
+	requireBlames(t, sent(t.Context()), pg.ErrPeerLost, 1)
+}
+
+func TestReceiverMayCloseAtOnce(t *testing.T) {
+	for range 20 {
+		all := healthy(t, 2)
+		sent := post(all[0], pg.SendOp(pg.Of(make([]byte, maxEager+1)), 1, 0))
+		require.NoError(t, post(all[1], pg.RecvOp(pg.Of(make([]byte, maxEager+1)), 0, 0))(t.Context()))
+		require.NoError(t, all[1].Close())
+		require.NoError(t, sent(t.Context()))
+	}
+}
+
 func TestTagsMatchOutOfOrder(t *testing.T) {
 	all := healthy(t, 2)
 	large := noise(2 * maxPayload)

@@ -43,18 +43,16 @@ func (t *transfer) nextFrame(b []byte) (frame []byte, last bool) {
 	return appendFrame(b, header{kind: frameData, id: t.id}, part), t.moved == t.size
 }
 
-// fill adds the next part to a receive, and reports whether that completed it.
-func (t *transfer) fill(part []byte) bool {
+// fill adds the next part to a receive.
+func (t *transfer) fill(part []byte) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.withdrawn {
 		copy(t.data[t.moved:], part)
 	}
-	if t.moved += len(part); t.moved < t.size {
-		return false
+	if t.moved += len(part); t.moved == t.size {
+		close(t.done)
 	}
-	close(t.done)
-	return true
 }
 
 // An arrival is a message whose receive may not have been posted.
