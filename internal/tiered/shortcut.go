@@ -49,8 +49,8 @@ func (b *backend) broadcast(ctx context.Context, data pg.Buffer, root int) error
 // Only the final result is narrowed, by the rank that computes it.
 func (b *backend) allReduceHalves(ctx context.Context, op *pg.Op) (err error) {
 	if b.wide.Len() == 0 {
-		if b.wide, err = b.Alloc(ctx, pg.Float32, wideElements); err != nil {
-			return err
+		if b.wide, err = b.local.Alloc(ctx, pg.Float32, wideElements); err != nil {
+			return b.cause(ctx, err)
 		}
 	}
 	widen := kernel.FromFloat16

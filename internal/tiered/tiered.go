@@ -106,10 +106,29 @@ func (b *backend) connectHost(ctx context.Context, c pg.Config) (err error) {
 // Name returns "shm/tcp".
 func (*backend) Name() string { return "shm/tcp" }
 
-// Alloc returns memory that the ranks of this host share.
+// Alloc returns memory that the ranks of this host share. If one host lacks it all refuse, and so stay in step.
 func (b *backend) Alloc(ctx context.Context, t pg.DType, n int) (pg.Buffer, error) {
-	buffer, err := b.local.Alloc(ctx, t, n)
-	return buffer, b.cause(ctx, err)
+	buffer, refusal := b.local.Alloc(ctx, t, n)
+	if refusal != nil && !errors.Is(refusal, pg.ErrInvalid) {
+		return pg.Buffer{}, b.cause(ctx, refusal)
+	}
+	short := []int32{-1}
+	if refusal != nil {
+		short[0] = int32(b.host)
+	}
+	// The group has compared the calls already, so any signature will do.
+	err := b.Do(ctx, &pg.Call{Ops: []pg.Op{pg.AllReduceOp(pg.Of(short), pg.Max)}})
+	switch {
+	case err == nil && refusal != nil:
+		return pg.Buffer{}, refusal
+	case err == nil && short[0] >= 0:
+		members := b.hosts[short[0]]
+		reason := fmt.Sprintf("the host of rank %d lacks the memory for %v[%d] on each of its ranks", members[0], t, n)
+		err = &pg.Error{Class: pg.ErrInvalid, Ranks: members, Reason: reason}
+	case err == nil:
+		return buffer, nil
+	}
+	return pg.Buffer{}, errors.Join(err, buffer.Free())
 }
 
 // locally runs collectives among the ranks of this host.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/lockstep-go/lockstep/internal/tiered"
 	"github.com/lockstep-go/lockstep/pg"
@@ -128,4 +129,20 @@ func TestErrorsUseTheGroupsRanks(t *testing.T) {
 			assert.Contains(t, failure.Reason, "rank 3 gave up")
 		}
 	}
+}
+
+// Three parts of half the machine's memory do not fit, and one does. None is touched.
+func TestAllRefuseWhatOneHostCannotAllocate(t *testing.T) {
+	var machine unix.Sysinfo_t
+	require.NoError(t, unix.Sysinfo(&machine))
+	half := int(machine.Totalram+machine.Totalswap) * int(machine.Unit) / 2
+	require.NoError(t, errors.Join(run(t, placed{0, 1, 1, 1}, func(ctx context.Context, g *pg.Group) error {
+		_, err := g.Alloc(ctx, pg.Uint8, half)
+		assert.ErrorIs(t, err, pg.ErrInvalid)
+		if g.Rank() == 0 {
+			assert.ErrorContains(t, err, "the host of rank 1")
+		}
+		smaller, err := g.Alloc(ctx, pg.Uint8, 1)
+		return errors.Join(err, smaller.Free())
+	})...))
 }

@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -34,7 +35,7 @@ func scripts() map[string]func(context.Context, *pg.Group) (string, error) {
 		"suite": func(ctx context.Context, g *pg.Group) (string, error) {
 			return "", pgtest.CheckGroup(ctx, g, pgtest.Options{})
 		},
-		"digest": digest, "subgroups": subgroups, "loop": loop,
+		"digest": digest, "subgroups": subgroups, "loop": loop, "survive": survive,
 		"absent": func(ctx context.Context, g *pg.Group) (string, error) {
 			if g.Rank() == culprit {
 				_, err := io.ReadAll(os.Stdin)
@@ -109,6 +110,22 @@ func loop(ctx context.Context, g *pg.Group) (string, error) {
 		err = g.AllReduce(ctx, buffer, pg.Max)
 	}
 	return "", err
+}
+
+// survive carries on without the rank that breaks the loop.
+func survive(ctx context.Context, g *pg.Group) (string, error) {
+	if _, err := loop(ctx, g); err == nil {
+		return "", errors.New("no rank was lost")
+	}
+	if err := g.SetTimeout(time.Minute); err != nil {
+		return "", err
+	}
+	smaller, err := g.Shrink(ctx)
+	if err != nil {
+		return "", err
+	}
+	hash, err := digest(ctx, smaller)
+	return fmt.Sprint(smaller.BackendName(), smaller.ParentRanks(), hash), errors.Join(err, smaller.Close())
 }
 
 func TestSuitePassesAcrossHosts(t *testing.T) {
@@ -191,6 +208,26 @@ func TestKilledRankIsNamedByAll(t *testing.T) {
 			assert.Less(t, r.CloseTime, 2*time.Second)
 		}
 	})
+}
+
+func TestSurvivorsShrinkAcrossHosts(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		signal  syscall.Signal
+		timeout time.Duration
+		hosts   []int
+		want    string
+	}{
+		{syscall.SIGKILL, 0, []int{0, 0, 1, 1}, "shm/tcp[0 1 3]"},
+		{syscall.SIGSTOP, 1500 * time.Millisecond, []int{0, 1, 1, 2}, "tcp[0 1 3]"},
+	} {
+		j := start(t, orders{Script: "survive", CallTimeout: c.timeout}, c.hosts...)
+		time.Sleep(30 * time.Millisecond)
+		j.signal(t, c.signal)
+		j.ranks = slices.Delete(j.ranks, culprit, culprit+1)
+		_, result := j.agreed(t)
+		assert.True(t, strings.HasPrefix(result, c.want), result)
+	}
 }
 
 func TestAbsentRankIsWarnedOfAndThenNamed(t *testing.T) {
