@@ -5,14 +5,11 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
-	"github.com/lockstep-go/lockstep/internal/native"
 	"github.com/lockstep-go/lockstep/pg"
-	"github.com/lockstep-go/lockstep/pg/store"
 )
 
 // The libraries cannot say that a rank has given up or left, so the ranks tell each other through the store.
@@ -110,36 +107,4 @@ func (b *Backend) checkLeavers() {
 			return
 		}
 	}
-}
-
-// ErrNotTogether is the error of LeaveTogether when a rank has failed or did not come in time.
-var ErrNotTogether = errors.New("a rank failed or did not finish in time")
-
-// LeaveTogether decides whether the ranks may enter a teardown in which the library blocks until all have.
-// It returns nil, on all ranks or on none, once all have called it without a failure. It calls progress while it waits.
-func LeaveTogether(s store.Store, size int, failed bool, patience time.Duration, progress func()) error {
-	const verdictKey, together, apart = "leaving/verdict", "together", "apart"
-	proposal := apart
-	if !failed {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
-		defer cancel()
-		if leaving, err := s.Add(ctx, "leaving/count", 1); err == nil && leaving == int64(size) {
-			proposal = together
-		} else if err == nil {
-			decided := make(chan error, 1)
-			go func() { decided <- s.Wait(ctx, verdictKey) }()
-			_ = native.Poll(context.Background(), func() (bool, error) {
-				progress()
-				return len(decided) > 0, nil
-			})
-		}
-	}
-	// The first proposal stands, so a rank that runs out of patience cannot part from one that has just arrived.
-	ctx, cancel := context.WithTimeout(context.Background(), storePatience)
-	defer cancel()
-	verdict, err := s.CompareAndSet(ctx, verdictKey, nil, []byte(proposal))
-	if string(verdict) != together {
-		return errors.Join(ErrNotTogether, err)
-	}
-	return nil
 }

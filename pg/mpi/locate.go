@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -24,12 +25,12 @@ const (
 )
 
 // Locate starts MPI, which can happen once in a process, and returns the Rank, Size, LocalRank and Store of the whole
-// job. Rank 0 serves the store, under a fresh secret that travels over MPI. All ranks call it; package launch does so
-// for most programs. ctx bounds the start only.
+// job, with the Address and Secret that a DeviceBackend needs. Rank 0 serves the store, under that secret, which is
+// fresh and travels over MPI. All ranks call it; package launch does so for most programs. ctx bounds the start only.
 //
-// Close the store after all groups. That waits for the other ranks to do the same, for up to the timeout of the latest
-// group, and finalizes MPI. If a group has failed on any rank it does neither, so that the process can exit and
-// the launcher end the job.
+// Close the store after all groups. That waits for the other ranks to do the same, for as long as they are alive, and
+// finalizes MPI. If a group has failed on any rank it does neither, so that the process can exit and the launcher
+// end the job.
 func (m Connector) Locate(ctx context.Context) (c pg.Config, _ error) {
 	lib, err := load(m.Library)
 	if err != nil {
@@ -39,10 +40,13 @@ func (m Connector) Locate(ctx context.Context) (c pg.Config, _ error) {
 	if j.world, err = start(ctx, lib); err != nil {
 		return c, fmt.Errorf("mpi: %w", err)
 	}
-	if c.LocalRank, err = j.openStore(ctx); err != nil {
+	if c, err = j.openStore(ctx); err != nil {
 		return c, errors.Join(fmt.Errorf("mpi: opening the store on rank %d: %w", j.rank, err), j.stop(false), j.closeStore())
 	}
 	running.Store(j.world)
+	working, finish := context.WithCancel(context.WithoutCancel(ctx))
+	j.finish = finish
+	j.beats.Go(func() { staged.StayAwaited(working, j.client, j.timeout) })
 	c.Rank, c.Size, c.Store = j.rank, j.size, jobStore{store.WithPrefix(j.client, "job"), sync.OnceValue(j.leave)}
 	return c, nil
 }
@@ -52,6 +56,8 @@ type job struct {
 	*world
 	server *store.Server // on rank 0
 	client *store.Client
+	finish context.CancelFunc // ends the beats
+	beats  sync.WaitGroup
 }
 
 // jobStore is the part of a job's store that is the caller's.
@@ -62,21 +68,22 @@ type jobStore struct {
 
 func (s jobStore) Close() error { return s.leave() }
 
-func (j *job) openStore(ctx context.Context) (localRank int, _ error) {
+// openStore returns what it learns on the way: the LocalRank, Address and Secret.
+func (j *job) openStore(ctx context.Context) (c pg.Config, _ error) {
 	host, err := os.Hostname()
 	if err != nil {
-		return 0, err
+		return c, err
 	}
 	hosts, err := j.exchange(ctx, pg.KindAllGather, host)
 	if err != nil {
-		return 0, err
+		return c, err
 	}
 	var address string
 	trust := store.TCPConfig{Secret: rand.Text()}
 	if j.rank == 0 {
 		listen, dial := storeHosts(hosts, os.Getenv("MASTER_ADDR"))
 		if j.server, err = store.Listen(net.JoinHostPort(listen, "0"), trust); err != nil {
-			return 0, err
+			return c, err
 		}
 		_, port, _ := net.SplitHostPort(j.server.Addr().String())
 		address = net.JoinHostPort(dial, port)
@@ -84,21 +91,33 @@ func (j *job) openStore(ctx context.Context) (localRank int, _ error) {
 	for _, text := range []*string{&address, &trust.Secret} {
 		told, err := j.exchange(ctx, pg.KindBroadcast, *text)
 		if err != nil {
-			return 0, err
+			return c, err
 		}
 		*text = told[0]
 	}
 	for _, other := range hosts[:j.rank] {
 		if other == host {
-			localRank++
+			c.LocalRank++
 		}
 	}
 	if j.client, err = store.Dial(ctx, address, trust); err != nil {
-		return 0, err
+		return c, err
 	}
 	// MPI may hold back what it has accepted until it is called again, so no rank leaves before all have the secret.
-	_, err = j.exchange(ctx, pg.KindAllGather, "")
-	return localRank, err
+	reached, err := j.exchange(ctx, pg.KindAllGather, j.client.RemoteAddr().String())
+	c.Address, c.Secret = ownAddress(j.client.LocalAddr(), reached), trust.Secret
+	return c, err
+}
+
+// ownAddress is the one from which this rank reached the store. On the store's own host that can be loopback,
+// and it is then where the other ranks reached the store.
+func ownAddress(local netip.Addr, reached []string) netip.Addr {
+	for _, text := range reached {
+		if remote, err := netip.ParseAddr(text); err == nil && local.IsLoopback() && !remote.IsLoopback() {
+			return remote
+		}
+	}
+	return local
 }
 
 // storeHosts returns where rank 0 listens, and where it tells the others to dial.
@@ -143,9 +162,13 @@ func (j *job) exchange(ctx context.Context, kind pg.Kind, own string) (texts []s
 	return texts, nil
 }
 
+func (j *job) timeout() time.Duration { return time.Duration(j.patience.Load()) }
+
 func (j *job) leave() error {
+	j.finish()
+	j.beats.Wait()
 	failed := j.failed.Load()
-	apart := staged.LeaveTogether(j.client, j.size, failed, time.Duration(j.patience.Load()), j.everyone().Progress)
+	apart := staged.LeaveTogether(j.client, j.size, failed, j.timeout(), j.everyone().Progress)
 	// Finalizing comes first, and waits for every rank, so that the store is there until all have read the verdict.
 	err := errors.Join(j.stop(apart == nil), j.closeStore())
 	if apart != nil && !failed { // a failure here has been reported already

@@ -66,6 +66,15 @@ func TestAFailedJobExits(t *testing.T) {
 	}, stagedtest.OpenMPI("sm"), stagedtest.MPICH())
 }
 
+func TestOneRanksErrorFailsALaunchedJob(t *testing.T) {
+	for backend, i := range map[string]stagedtest.Installation{"mpi": stagedtest.OpenMPI("sm"), "ucc": stagedtest.MPICH()} {
+		output, err := i.Run(t, 2, roleVariable+"=give up", "LOCKSTEP_BACKEND="+backend,
+			"LOCKSTEP_UCC_LIBRARY="+peertest.Need(t, "ucc/lib/libucc.so.1"))
+		assert.Error(t, err, output)
+		assert.Contains(t, output, "the data is corrupt")
+	}
+}
+
 func TestAnotherLaunchersLibraryIsRefused(t *testing.T) {
 	wrong := stagedtest.MPICH()
 	wrong.Library = "torch/lib/libmpi.so.40"

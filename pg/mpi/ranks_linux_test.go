@@ -17,9 +17,11 @@ import (
 
 	"github.com/lockstep-go/lockstep/internal/staged/stagedtest"
 	"github.com/lockstep-go/lockstep/pg"
+	"github.com/lockstep-go/lockstep/pg/launch"
 	"github.com/lockstep-go/lockstep/pg/mpi"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
 	"github.com/lockstep-go/lockstep/pg/store"
+	"github.com/lockstep-go/lockstep/pg/ucc"
 )
 
 // roleVariable makes the test binary a rank, and names what it does.
@@ -40,6 +42,9 @@ func TestMain(m *testing.M) {
 type role func(ctx context.Context, g *pg.Group, c pg.Config) error
 
 func play(ctx context.Context, name string) error {
+	if name == "give up" {
+		return launch.Run(ctx, launch.Config{Connectors: []pg.Connector{mpi.Connector{}, ucc.Connector{}}, Timeout: time.Hour}, giveUp)
+	}
 	c, err := mpi.Connector{}.Locate(ctx)
 	if err != nil {
 		return err
@@ -106,7 +111,10 @@ func reversed(ctx context.Context, c pg.Config) error {
 	return errors.Join(err, g.Close())
 }
 
-func place(ctx context.Context, g *pg.Group, _ pg.Config) error {
+func place(ctx context.Context, g *pg.Group, c pg.Config) error {
+	if c.Secret == "" || !c.Address.IsValid() {
+		return errors.New("a device backend would have no secret or no address")
+	}
 	fmt.Println("rank", g.Rank(), "is local rank", g.LocalRank())
 	return g.Barrier(ctx)
 }
@@ -136,4 +144,12 @@ func leave(ctx context.Context, g *pg.Group, _ pg.Config) error {
 	err := g.Barrier(ctx)
 	fmt.Println(err)
 	return err
+}
+
+// giveUp has rank 1 fail after the last collective, when nothing but the exit status can tell.
+func giveUp(ctx context.Context, g *pg.Group) error {
+	if err := g.Barrier(ctx); err != nil || g.Rank() != 1 {
+		return err
+	}
+	return errors.New("the data is corrupt")
 }

@@ -27,7 +27,7 @@ type world struct {
 
 	// failed is set once the library may hold a request that will never finish, on which MPI_Finalize could hang.
 	failed atomic.Bool
-	// patience is how long to wait for the other ranks before finalizing, as a time.Duration.
+	// patience is how long to wait for silent ranks before leaving without them, as a time.Duration.
 	patience atomic.Int64
 
 	// A call after MPI_Finalize would end the process, and a group that was never closed goes on making them.

@@ -16,7 +16,7 @@ import (
 const (
 	// How long Close waits for the other ranks to close too, and then for UCC to part from them.
 	closePatience    = time.Second
-	teardownPatience = 5 * time.Second
+	teardownPatience = 30 * time.Second
 )
 
 // team is a staged.Transport. Each has a UCC context of its own, so that one that has failed is never polled again.

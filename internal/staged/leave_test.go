@@ -1,6 +1,7 @@
 package staged_test
 
 import (
+	"context"
 	"sync"
 	"testing"
 	"time"
@@ -38,6 +39,18 @@ func TestALateRankDoesNotEnterAlone(t *testing.T) {
 	for _, err := range append(early, leave(s, time.Hour, false)...) {
 		assert.ErrorIs(t, err, staged.ErrNotTogether)
 	}
+}
+
+func TestARankAtWorkIsAwaitedBeyondThePatience(t *testing.T) {
+	const patience = 500 * time.Millisecond
+	s := store.NewMemory()
+	var early sync.WaitGroup
+	early.Go(func() { assert.Equal(t, make([]error, 2), leave(s, patience, false, false)) })
+	work, cancel := context.WithTimeout(t.Context(), 5*patience/2)
+	defer cancel()
+	staged.StayAwaited(work, s, func() time.Duration { return patience / 20 })
+	assert.NoError(t, leave(s, patience, false)[0])
+	early.Wait()
 }
 
 func TestALostStoreIsNoAgreement(t *testing.T) {
