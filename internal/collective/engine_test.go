@@ -57,9 +57,11 @@ func onRanks(t *testing.T, size int, l limits, rank func(*Engine)) {
 func input(rank int, t pg.DType, count int) pg.Buffer {
 	b, _ := pg.NewBuffer(t, count)
 	random := rand.New(rand.NewPCG(uint64(rank), uint64(count)))
-	for i := range b.Bytes() {
-		b.Bytes()[i] = byte(random.Uint32()) &^ (0x40 * byte(i%2))
+	words := make([]uint64, b.Size()/8+1)
+	for i := range words {
+		words[i] = random.Uint64() &^ 0x4000_4000_4000_4000
 	}
+	copy(b.Bytes(), pg.Of(words).Bytes())
 	return b
 }
 
