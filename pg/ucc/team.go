@@ -25,18 +25,18 @@ type team struct {
 	lib     *library
 	meeting *meeting
 
-	calls                     sync.Mutex // a request's status changes under any call
-	instance, context, handle uintptr
+	calls           sync.Mutex // a request's status changes under any call
+	context, handle uintptr
 }
 
 func newTeam(ctx context.Context, lib *library, c pg.Config) (*team, error) {
 	t := &team{mailbox: mailbox{config: c}, lib: lib, meeting: &meeting{config: c}}
-	if err := native.KeepSignals(t.initialize); err != nil {
+	instance, err := lib.start()
+	if err != nil {
 		return nil, err
 	}
-	err := t.meeting.run(ctx, func() error {
-		if err := t.createContext(); err != nil {
-			lib.finalize.Call(t.instance)
+	err = t.meeting.run(ctx, func() error {
+		if err := t.createContext(instance); err != nil {
 			return err
 		}
 		return t.createTeam(ctx)
@@ -47,26 +47,15 @@ func newTeam(ctx context.Context, lib *library, c pg.Config) (*team, error) {
 	return t, nil
 }
 
-func (t *team) initialize() error {
+func (t *team) createContext(instance uintptr) error {
 	lib := t.lib
 	var config uintptr
-	if err := lib.check("reading its settings", lib.libConfigRead.Call(0, 0, uintptr(unsafe.Pointer(&config)))); err != nil {
-		return err
-	}
-	defer lib.libConfigRelease.Call(config)
-	params := &libParams{mask: libFieldThreadMode, threadMode: threadMultiple}
-	return lib.check("starting", lib.initVersion.Call(apiMajor, apiMinor, uintptr(unsafe.Pointer(params)), config, uintptr(unsafe.Pointer(&t.instance))))
-}
-
-func (t *team) createContext() error {
-	lib := t.lib
-	var config uintptr
-	if err := lib.check("reading its settings", lib.contextConfigRead.Call(t.instance, 0, uintptr(unsafe.Pointer(&config)))); err != nil {
+	if err := lib.check("reading its settings", lib.contextConfigRead.Call(instance, 0, uintptr(unsafe.Pointer(&config)))); err != nil {
 		return err
 	}
 	defer lib.contextConfigRelease.Call(config)
 	params := &contextParams{mask: contextFieldOOB, oob: t.meeting.oob()}
-	return lib.check("making a context", lib.contextCreate.Call(t.instance, uintptr(unsafe.Pointer(params)), config, uintptr(unsafe.Pointer(&t.context))))
+	return lib.check("making a context", lib.contextCreate.Call(instance, uintptr(unsafe.Pointer(params)), config, uintptr(unsafe.Pointer(&t.context))))
 }
 
 func (t *team) createTeam(ctx context.Context) error {
@@ -194,10 +183,7 @@ func (t *team) Close(failed bool) error {
 			if err := t.repeat(ctx, "ending the team", t.lib.teamDestroy); err != nil {
 				return err
 			}
-			if err := t.lib.check("ending the context", t.lib.contextDestroy.Call(t.context)); err != nil {
-				return err
-			}
-			return native.KeepSignals(func() error { return t.lib.check("ending", t.lib.finalize.Call(t.instance)) })
+			return t.lib.check("ending the context", t.lib.contextDestroy.Call(t.context))
 		})
 	})
 	if err != nil {
