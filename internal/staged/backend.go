@@ -157,6 +157,9 @@ func (b *Backend) runPaced(ctx context.Context, t Transfer, pacer native.Pacer) 
 	})
 }
 
+// Failure returns the failure that this rank has met or been told of, for a call that waits outside the backend.
+func (b *Backend) Failure() *pg.Error { return b.failure.Load() }
+
 func (b *Backend) failed() error {
 	if failure := b.failure.Load(); failure != nil {
 		return failure
