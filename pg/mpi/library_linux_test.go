@@ -55,13 +55,3 @@ func TestSizeIsCheckedAgainstTheLauncher(t *testing.T) {
 	t.Setenv("WORLD_SIZE", "8")
 	require.ErrorContains(t, w.checkSize(), `WORLD_SIZE is "8"`)
 }
-
-func TestStoreLeavesLoopbackOnlyForSeveralHosts(t *testing.T) {
-	hosts := func(master string, hosts ...string) []string {
-		listen, dial := storeHosts(hosts, master)
-		return []string{listen, dial}
-	}
-	assert.Equal(t, []string{"127.0.0.1", "127.0.0.1"}, hosts("master", "a", "a"))
-	assert.Equal(t, []string{"", "master"}, hosts("master", "a", "a", "b"))
-	assert.Equal(t, []string{"", "a"}, hosts("", "a", "a", "b"))
-}

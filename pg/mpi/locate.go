@@ -125,7 +125,10 @@ func storeHosts(hosts []string, master string) (listen, dial string) {
 	if !slices.ContainsFunc(hosts, func(host string) bool { return host != hosts[0] }) {
 		return "127.0.0.1", "127.0.0.1"
 	}
-	// On its own host the name often resolves to loopback, so it is no guide to where to listen.
+	if _, err := netip.ParseAddr(master); err == nil {
+		return master, master
+	}
+	// On its own host a name often resolves to loopback, so it is no guide to where to listen.
 	return "", cmp.Or(master, hosts[0])
 }
 
