@@ -81,7 +81,7 @@ func Dial(ctx context.Context, c pg.Config, p Plan) ([]net.Conn, error) {
 	}
 	if err := m.run(ctx); !errors.Is(err, errMet) {
 		failure := m.inquest(ctx, err)
-		CloseAll(m.conns)
+		closeAll(m.conns)
 		return nil, failure
 	}
 	return m.conns, nil
@@ -101,8 +101,8 @@ func Decline(ctx context.Context, c pg.Config, name string, err error) error {
 
 func failureKey(name string) string { return name + "/failure" }
 
-// CloseAll closes the result of Dial.
-func CloseAll(conns []net.Conn) {
+// closeAll closes the result of Dial.
+func closeAll(conns []net.Conn) {
 	for _, conn := range conns {
 		if conn != nil {
 			conn.Close()

@@ -24,7 +24,7 @@ func meet(ctx context.Context, t *testing.T, size, present int, change func(*pg.
 		c, plan := pg.Config{Rank: rank, Size: size, Store: s, Secret: "right"}, loopbackPlan(t)
 		change(&c, &plan)
 		all.Go(func() { conns[rank], errs[rank] = Dial(ctx, c, plan) })
-		t.Cleanup(func() { CloseAll(conns[rank]) })
+		t.Cleanup(func() { closeAll(conns[rank]) })
 	}
 	all.Wait()
 	return conns, errs
@@ -63,6 +63,7 @@ func TestWrongSecretFailsAllAndStaysUnsaid(t *testing.T) {
 }
 
 func TestAbsentRankIsNamed(t *testing.T) {
+	t.Parallel()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
 	_, errs := meet(ctx, t, 4, 3, func(c *pg.Config, _ *Plan) {

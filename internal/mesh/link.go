@@ -7,6 +7,8 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+
+	"github.com/lockstep-go/lockstep/internal/wire"
 )
 
 // A link is the connection to one peer. One goroutine reads it, and another writes while there is something to write,
@@ -130,15 +132,6 @@ func (l *link) finish() {
 	l.finished = true
 }
 
-// hangUp closes the socket itself: TLS would first try to write an alert, to a peer that may not be reading.
-func (l *link) hangUp() {
-	if wrapper, ok := l.conn.(interface{ NetConn() net.Conn }); ok {
-		wrapper.NetConn().Close()
-	} else {
-		l.conn.Close()
-	}
-}
-
 var errGoodbye = errors.New("goodbye")
 
 // A violation is a frame that no sound peer sends.
@@ -157,7 +150,7 @@ func (l *link) serve() {
 		m.Abort(lost(l.rank, err, "rank %d died or was cut off: its connection ended without a goodbye", l.rank))
 	}
 	l.finish()
-	l.hangUp()
+	wire.HangUp(l.conn)
 	l.writer.Wait()
 	l.ended.Store(true)
 	if left {

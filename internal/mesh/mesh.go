@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lockstep-go/lockstep/internal/wire"
 	"github.com/lockstep-go/lockstep/pg"
 )
 
@@ -136,7 +137,7 @@ func (m *Mesh) Close() error {
 			l.send(header{kind: frameGoodbye}, nil)
 			// The peer hangs up on reading it. Closing first could reset the connection and lose our last frames.
 			if l.conn.SetDeadline(deadline) != nil || l.silent.Load() >= m.pulse.lostAfter/2 {
-				l.hangUp()
+				wire.HangUp(l.conn)
 			}
 		}
 		m.failing.Unlock()

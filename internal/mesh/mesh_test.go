@@ -53,7 +53,7 @@ func meshes(t testing.TB, size, running int, p pulse) ([]*Mesh, [][]net.Conn) {
 	}
 	t.Cleanup(func() {
 		for _, silent := range conns[running:] {
-			CloseAll(silent)
+			closeAll(silent)
 		}
 		for _, m := range all {
 			assert.NoError(t, m.Close())
@@ -214,6 +214,7 @@ func TestBufferIsUntouchedOnceTheWaitHasEnded(t *testing.T) {
 }
 
 func TestSilentRanksAreLostTogether(t *testing.T) {
+	t.Parallel()
 	all, _ := meshes(t, 4, 2, pulse{20 * time.Millisecond, 50})
 	for _, m := range all {
 		<-m.Done()
@@ -224,6 +225,7 @@ func TestSilentRanksAreLostTogether(t *testing.T) {
 }
 
 func TestLaggardsLeavesOutRanksThatWait(t *testing.T) {
+	t.Parallel()
 	all, _ := meshes(t, 5, 4, pulse{time.Hour, 10}) // rank 4 is stopped
 	all[0].Enter(7)
 	all[1].Enter(7)
@@ -235,6 +237,7 @@ func TestLaggardsLeavesOutRanksThatWait(t *testing.T) {
 
 // A peer that accepts a large message and then stops reading leaves the writer blocked.
 func TestStoppedPeerHoldsUpNeitherAbortNorClose(t *testing.T) {
+	t.Parallel()
 	all, conns := meshes(t, 3, 2, pulse{time.Hour, 10})
 	sent := post(all[0], pg.SendOp(pg.Of(make([]byte, 32<<20)), 2, 0))
 	_, err := conns[2][0].Write(appendFrame(nil, header{kind: frameAccept, id: 1}, nil))

@@ -156,15 +156,8 @@ func (w *pumped) Stop() { close(w.stopped) }
 
 func (w *pumped) Close() {
 	for _, p := range w.pipes {
-		if p == nil {
-			continue
-		}
-		// TLS would first write an alert, which a stopped peer can hold up, and which would lie unread at one that
-		// then closes, making it reset the connection.
-		if wrapper, ok := p.conn.(interface{ NetConn() net.Conn }); ok {
-			wrapper.NetConn().Close()
-		} else {
-			p.conn.Close()
+		if p != nil {
+			HangUp(p.conn)
 		}
 	}
 }

@@ -52,6 +52,15 @@ func New(conns []net.Conn) (Wire, error) {
 	return newDirect(conns)
 }
 
+// HangUp closes the socket under conn. TLS would first write an alert, which a stopped peer can hold up, and which
+// would lie unread at one that then closes, making it reset the connection.
+func HangUp(conn net.Conn) {
+	if wrapper, ok := conn.(interface{ NetConn() net.Conn }); ok {
+		conn = wrapper.NetConn()
+	}
+	conn.Close()
+}
+
 // A queue holds what remains of the transfers in one direction. It stops allocating once it has reached its depth.
 type queue [][]byte
 
