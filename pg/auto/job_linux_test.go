@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net/netip"
@@ -55,6 +56,7 @@ type report struct {
 func TestMain(m *testing.M) {
 	text := os.Getenv(ordersVariable)
 	if text == "" {
+		_ = flag.Set("test.parallel", "4") // the long tests only wait for timeouts
 		os.Exit(m.Run())
 	}
 	if err := obey(text); err != nil {
@@ -170,7 +172,7 @@ func (j job) spawn(t *testing.T, o orders, host int) process {
 	}
 	text, err := json.Marshal(o)
 	require.NoError(t, err)
-	p.Env, p.Stderr = append(os.Environ(), ordersVariable+"="+string(text), "GORACE=halt_on_error=1"), t.Output()
+	p.Env, p.Stderr = append(os.Environ(), ordersVariable+"="+string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"), t.Output()
 	p.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	p.input, err = p.StdinPipe()
 	require.NoError(t, err)

@@ -58,6 +58,7 @@ func TestFailuresReachEveryRank(t *testing.T) {
 
 func TestAFailedJobExits(t *testing.T) {
 	forEach(t, func(t *testing.T, i stagedtest.Installation) {
+		t.Parallel() // it mostly waits for the launcher, where the other jobs would spin against each other
 		for role, told := range map[string]string{"stall": "timeout: rank 0 waited 200ms", "leave": "peer lost: rank 0 closed the group"} {
 			output, err := i.Run(t, 2, roleVariable+"="+role)
 			assert.Error(t, err, output)

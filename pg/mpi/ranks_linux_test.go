@@ -15,6 +15,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/lockstep-go/lockstep/internal/hugetest"
 	"github.com/lockstep-go/lockstep/internal/staged/stagedtest"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/launch"
@@ -57,7 +58,7 @@ func play(ctx context.Context, name string) error {
 	}
 	roles := map[string]role{
 		"conform": conform, "fail": fail, "stall": stall, "leave": leave, "place": place,
-		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return stagedtest.CheckHuge(ctx, g) },
+		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return hugetest.Check(ctx, g) },
 	}
 	if err = roles[name](ctx, g, c); err != nil {
 		g.Abort(err)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -119,28 +118,4 @@ func giveUpHalfway(op func(g *pg.Group, b pg.Buffer) pg.Op) func(context.Context
 // untouched returns memory that costs nothing until it is written, and that the race detector does not follow.
 func untouched(n int64) ([]byte, error) {
 	return unix.Mmap(-1, 0, int(n), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
-}
-
-// CheckHuge passes more than 2^31 elements from rank 0 to rank 1, in a collective and in a message.
-// Both ranks of a group of two call it.
-func CheckHuge(ctx context.Context, g *pg.Group) error {
-	memory, err := untouched(1<<31 + 5)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Munmap(memory) }()
-	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // only for speed
-	b := pg.Of(memory)
-	message := []pg.Op{pg.SendOp(b, 1, 0), pg.RecvOp(b, 0, 0)}[g.Rank()]
-	for i, op := range []pg.Op{pg.BroadcastOp(b, 0), message} {
-		want := noise(i, 0, 16)
-		head, tail := memory[:8], memory[len(memory)-8:]
-		if g.Rank() == 0 {
-			copy(tail, want[copy(head, want):])
-		}
-		if err := errors.Join(g.Do(ctx, op), expect(slices.Concat(head, tail), want)); err != nil {
-			return err
-		}
-	}
-	return nil
 }

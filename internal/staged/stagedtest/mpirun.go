@@ -31,6 +31,7 @@ type Installation struct {
 func OpenMPI(transport string) Installation {
 	return Installation{Name: "Open MPI over " + transport, mpirun: "torch/bin/mpirun", flags: []string{
 		"--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
+		"--mca", "mpi_yield_when_idle", "0", // the backend rests between polls; a yield in each crawls on a busy machine
 		"--mca", "pml", "ob1", "--mca", "btl", "self," + transport, "--mca", "btl_tcp_if_include", "lo",
 	}}
 }

@@ -1,0 +1,17 @@
+// The race detector would follow every byte through the scratch buffers, and take far longer.
+//go:build !race && (amd64 || arm64)
+
+package tcp_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/internal/hugetest"
+	"github.com/lockstep-go/lockstep/pg/tcp"
+)
+
+func TestBuffersOverTwoGiB(t *testing.T) {
+	require.NoError(t, run(t, 2, tcp.Connector{}, hugetest.Check))
+}
