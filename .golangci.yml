@@ -10,6 +10,9 @@ linters:
       locale: ""
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - path: asmgen/ # avo is made to be imported that way
+        text: dot-imports
 formatters:
   enable: [gofmt]
 issues:

@@ -38,7 +38,7 @@ func (l *cblas[T]) bind(library *dl.Library, prefix string) error {
 }
 
 func (l *cblas[T]) gemm(tA, tB blas.Transpose, m, n, k int, alpha T, a []T, lda int, b []T, ldb int, beta T, c []T, ldc int) bool {
-	if !holdsMatrix(a, tA, m, k, lda) || !holdsMatrix(b, tB, k, n, ldb) || !holdsMatrix(c, blas.NoTrans, m, n, ldc) {
+	if !holdsProduct(tA, tB, m, n, k, a, lda, b, ldb, c, ldc) {
 		return false
 	}
 	l.cGemm(cblasRowMajor, cblasTranspose(tA), cblasTranspose(tB), m, n, k, alpha, &a[0], lda, &b[0], ldb, beta, &c[0], ldc)
@@ -70,6 +70,10 @@ func cblasTranspose(t blas.Transpose) int {
 		return cblasNoTrans
 	}
 	return cblasTrans
+}
+
+func holdsProduct[T float32 | float64](tA, tB blas.Transpose, m, n, k int, a []T, lda int, b []T, ldb int, c []T, ldc int) bool {
+	return holdsMatrix(a, tA, m, k, lda) && holdsMatrix(b, tB, k, n, ldb) && holdsMatrix(c, blas.NoTrans, m, n, ldc)
 }
 
 // holdsMatrix reports whether data holds a matrix that is rows by columns after t, and whose indices fit 32 bits.

@@ -58,8 +58,7 @@ func openMultiplier(c CUDAConfig) (*multiplier, error) {
 // offload reports whether the GPU did p. If not, p.c is as it was. Invalid arguments, and those that leave
 // nothing to multiply, are for the CPU's BLAS.
 func offload[T float32 | float64](g *multiplier, p product[T]) bool {
-	if p.alpha == 0 || !holdsMatrix(p.a, p.tA, p.m, p.k, p.lda) || !holdsMatrix(p.b, p.tB, p.k, p.n, p.ldb) ||
-		!holdsMatrix(p.c, blas.NoTrans, p.m, p.n, p.ldc) {
+	if p.alpha == 0 || !holdsProduct(p.tA, p.tB, p.m, p.n, p.k, p.a, p.lda, p.b, p.ldb, p.c, p.ldc) {
 		return false
 	}
 	g.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/lockstep-go/lockstep/internal/dl"
+	"github.com/lockstep-go/lockstep/internal/words"
 )
 
 // loadNative finds, binds and checks a CPU BLAS, without handing it to gorgonia.
@@ -48,8 +49,7 @@ func bindNative(library *dl.Library, share int) (*native, error) {
 	if err := n.double.bind(library, "cblas_d"); err != nil {
 		return nil, err
 	}
-	var err error
-	if n.name, err = configure(library, share); err != nil {
+	if err := n.configure(library, share); err != nil {
 		return nil, err
 	}
 	if err := cmp.Or(n.single.check(n.Implementation.Sgemm), n.double.check(n.Implementation.Dgemm)); err != nil {
@@ -59,38 +59,38 @@ func bindNative(library *dl.Library, share int) (*native, error) {
 }
 
 // configure sets the library's threads, where it has a call for that, and describes it.
-func configure(library *dl.Library, share int) (string, error) {
+func (l *native) configure(library *dl.Library, share int) error {
+	l.name = filepath.Base(library.Name())
 	var config, core func() string
 	if library.Bind(&config, "openblas_get_config") == nil && library.Bind(&core, "openblas_get_corename") == nil {
 		threads, err := setThreads(library, "openblas_set_num_threads", "openblas_get_num_threads", "OPENBLAS_NUM_THREADS", share)
 		name := "OpenBLAS"
-		if words := strings.Fields(config()); len(words) > 1 && words[0] == name {
-			name += " " + words[1]
+		if fields := strings.Fields(config()); len(fields) > 1 && fields[0] == name {
+			name += " " + fields[1]
 		}
-		return fmt.Sprintf("%s (%s kernels, %s)", name, core(), threads), err
+		l.name, l.ownsThin = fmt.Sprintf("%s (%s kernels, %s)", name, core(), words.Count(threads, "thread")), threads == 1
+		return err
 	}
 	if _, err := library.Symbol("MKL_Set_Num_Threads"); err == nil {
 		threads, err := setThreads(library, "MKL_Set_Num_Threads", "MKL_Get_Max_Threads", "MKL_NUM_THREADS", share)
-		return fmt.Sprintf("MKL (%s)", threads), err
+		l.name = fmt.Sprintf("MKL (%s)", words.Count(threads, "thread"))
+		return err
 	}
-	return filepath.Base(library.Name()), nil
+	return nil
 }
 
-// setThreads returns, in words, the number that the library settled on.
-func setThreads(library *dl.Library, setter, getter, variable string, share int) (string, error) {
+// setThreads returns the number that the library settled on.
+func setThreads(library *dl.Library, setter, getter, variable string, share int) (int, error) {
 	var set func(int32)
 	var get func() int32
 	if err := cmp.Or(library.Bind(&set, setter), library.Bind(&get, getter)); err != nil {
-		return "", err
+		return 0, err
 	}
 	// The library has not seen the variable if it was loaded before a launcher set it.
 	chosen, err := leadingCount(variable)
 	if err != nil {
-		return "", err
+		return 0, err
 	}
 	set(int32(cmp.Or(chosen, share)))
-	if threads := get(); threads != 1 {
-		return fmt.Sprintf("%d threads", threads), nil
-	}
-	return "1 thread", nil
+	return int(get()), nil
 }
