@@ -11,6 +11,9 @@ const f16cBit = 1 << 29
 // hasAVX2 can be turned off with GODEBUG=cpu.avx2=off.
 var hasAVX2 = cpu.X86.HasAVX2 && cpuFeatures()&f16cBit != 0
 
+// hasAVX512 can be turned off with GODEBUG=cpu.avx512f=off.
+var hasAVX512 = hasAVX2 && cpu.X86.HasAVX512F && cpu.X86.HasAVX512DQ
+
 // pieceLength is the most elements in one call of assembly, which the runtime cannot preempt: a longer run would hold
 // up every garbage collection. The functions that make those calls are not inlined, because their stack checks are
 // where the goroutine yields.
@@ -28,7 +31,10 @@ const (
 
 // Level names the instructions that the kernels use on this machine.
 func Level() string {
-	if hasAVX2 {
+	switch {
+	case hasAVX512:
+		return "AVX2 and AVX-512"
+	case hasAVX2:
 		return "AVX2"
 	}
 	return "portable"
@@ -175,9 +181,12 @@ func (c *Adam[T]) accelerated(weights, grad, mean, square []T) int {
 	mFloor, vFloor := floors[T]()
 	return inPieces(len(weights), func(i, n int) {
 		k, w, g, m, v, decays := &c.GradScale, &weights[i], &grad[i], &mean[i], &square[i], c.WeightDecay != 0
-		if is32[T]() {
+		switch {
+		case is32[T]() && hasAVX512:
+			adam32AVX512(as32(k), as32(w), as32(g), as32(m), as32(v), float32(mFloor), float32(vFloor), decays, n)
+		case is32[T]():
 			adam32(as32(k), as32(w), as32(g), as32(m), as32(v), float32(mFloor), float32(vFloor), decays, n)
-		} else {
+		default:
 			adam64(as64(k), as64(w), as64(g), as64(m), as64(v), float64(mFloor), float64(vFloor), decays, n)
 		}
 	})

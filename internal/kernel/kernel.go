@@ -1,13 +1,13 @@
 // Package kernel holds the arithmetic on flat arrays that collectives, hooks and solvers spend their time in.
 //
-// Every kernel is written in portable Go, and the hot ones also in AVX2 assembly, chosen at run time. A kernel gives
+// Every kernel is written in portable Go, and the hot ones also in AVX2 or AVX-512, chosen at run time. A kernel gives
 // the same bits on every machine, however the array is cut into calls, because ranks that differ in one bit drift
 // apart. To that end no multiplication is fused with an addition, and every NaN that is written has all bits set.
 //
 // Callers validate users' input: mismatched lengths or an undefined reduction are bugs, and panic.
 package kernel
 
-//go:generate go run -C asmgen . -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg kernel
+//go:generate go run -C asmgen . -out ../simd_amd64.s -stubs ../simd_amd64.go -pkg kernel
 
 import (
 	"math"

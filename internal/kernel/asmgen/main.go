@@ -1,4 +1,4 @@
-// Command asmgen writes package kernel's AVX2 assembly. It is a module of its own, so that users do not inherit avo.
+// Command asmgen writes package kernel's assembly. It is a module of its own, so that users do not inherit avo.
 //
 // Vector registers are assigned by hand, because most kernels need all sixteen.
 package main
@@ -20,23 +20,38 @@ type precision struct {
 	add, sub, mul, div func(...Op)
 	sqrt, broadcast    func(...Op)
 	compare            func(...Op)
+	avx512             bool
 }
 
 var (
-	single = precision{"32", 4, VADDPS, VSUBPS, VMULPS, VDIVPS, VSQRTPS, VBROADCASTSS, VCMPPS}
-	double = precision{"64", 8, VADDPD, VSUBPD, VMULPD, VDIVPD, VSQRTPD, VBROADCASTSD, VCMPPD}
+	single = precision{"32", 4, VADDPS, VSUBPS, VMULPS, VDIVPS, VSQRTPS, VBROADCASTSS, VCMPPS, false}
+	double = precision{"64", 8, VADDPD, VSUBPD, VMULPD, VDIVPD, VSQRTPD, VBROADCASTSD, VCMPPD, false}
 )
 
 // Predicates of compare.
 const (
 	unordered = U8(0x03)
 	less      = U8(0x11)
+	notLess   = U8(0x15)
 )
 
-func (p precision) lanes() int { return vectorBytes / p.size }
+func (p precision) lanes() int { return int(p.widen(Y0).Size()) / p.size }
+
+// widen returns the whole of a register, as far as p uses it.
+func (p precision) widen(v VecPhysical) VecPhysical {
+	if p.avx512 {
+		return v.AsZ().(VecPhysical)
+	}
+	return v
+}
 
 // canonical sets every bit of each NaN in x.
 func (p precision) canonical(x, scratch VecPhysical) {
+	if p.avx512 {
+		p.compare(unordered, x, x, K1)
+		VPTERNLOGD(U8(0xff), x, x, K1, x)
+		return
+	}
 	p.compare(unordered, x, x, scratch)
 	VORPS(scratch, x, x)
 }
@@ -93,5 +108,9 @@ func main() {
 		sgd(p)
 		adam(p)
 	}
+	// Adam has enough arithmetic to gain from AVX-512; the other kernels wait on memory.
+	wide := single
+	wide.avx512 = true
+	adam(wide)
 	Generate()
 }

@@ -15,23 +15,32 @@ type update struct {
 	weights, grad Mem
 	decays        Register
 	c             []VecPhysical // the coefficients, which start with GradScale and WeightDecay
-}
 
-var weight, gradient, average, temporary, magnitude = Y11, Y12, Y13, Y14, Y15
+	weight, gradient, average, temporary, magnitude VecPhysical
+}
 
 // beginUpdate starts a function. In its arguments, T stands for the element type.
 func beginUpdate(p precision, name, arguments string, coefficients int) update {
-	function(name+p.name,
+	if name += p.name; p.avx512 {
+		name += "AVX512"
+	}
+	function(name,
 		strings.ReplaceAll("func(coefficients, weights, grad *T, "+arguments+", decays bool, n int)", "T", "float"+p.name),
 		"updates n elements, a multiple of 16.")
 	u := update{precision: p, index: zeroIndex(), n: argument("n"), decays: argument("decays")}
 	u.weights, u.grad = u.array("weights"), u.array("grad")
 	from := argument("coefficients")
-	u.c = vectors[:coefficients]
-	for i, v := range u.c {
-		p.broadcast(Mem{Base: from, Disp: i * p.size}, v)
+	for i, v := range vectors[:coefficients] {
+		u.c = append(u.c, p.widen(v))
+		p.broadcast(Mem{Base: from, Disp: i * p.size}, u.c[i])
 	}
-	VPCMPEQD(magnitude, magnitude, magnitude)
+	u.weight, u.gradient, u.average, u.temporary, u.magnitude = p.widen(Y11), p.widen(Y12), p.widen(Y13), p.widen(Y14), p.widen(Y15)
+	magnitude := u.magnitude
+	if p.avx512 {
+		VPTERNLOGD(U8(0xff), magnitude, magnitude, magnitude)
+	} else {
+		VPCMPEQD(magnitude, magnitude, magnitude)
+	}
 	if p.size == 4 {
 		VPSRLD(U8(1), magnitude, magnitude)
 	} else {
@@ -47,12 +56,13 @@ func (u update) constant(name string, to VecPhysical) VecPhysical {
 	if err != nil {
 		panic(err)
 	}
-	u.broadcast(from.Addr, to)
-	return to
+	u.broadcast(from.Addr, u.widen(to))
+	return u.widen(to)
 }
 
 // each loads the weights and the gradient, zeroes the latter in memory, and after body stores the weights.
 func (u update) each(body func()) {
+	weight, gradient, temporary := u.weight, u.gradient, u.temporary
 	loop("vectors", u.index, u.n, u.lanes(), func() {
 		VMOVUPS(u.weights, weight)
 		u.mul(u.grad, u.c[0], gradient)
@@ -72,15 +82,21 @@ func (u update) each(body func()) {
 
 // storeAverage flushes the lanes of x that are below floor to zero, and stores it.
 func (u update) storeAverage(x, floor VecPhysical, to Mem) {
-	VANDPS(magnitude, x, temporary)
-	u.compare(less, floor, temporary, temporary)
-	VANDNPS(x, temporary, x)
-	u.canonical(x, temporary)
+	VANDPS(u.magnitude, x, u.temporary)
+	if u.avx512 {
+		u.compare(notLess, floor, u.temporary, K1)
+		VMOVAPS_Z(x, K1, x)
+	} else {
+		u.compare(less, floor, u.temporary, u.temporary)
+		VANDNPS(x, u.temporary, x)
+	}
+	u.canonical(x, u.temporary)
 	VMOVUPS(x, to)
 }
 
 func sgd(p precision) {
 	u := beginUpdate(p, "sgd", "velocity *T, floor T, nesterov bool", 4)
+	weight, gradient, average := u.weight, u.gradient, u.average
 	momentum, learnRate := u.c[2], u.c[3]
 	floor, velocity, nesterov := u.constant("floor", Y4), u.array("velocity"), argument("nesterov")
 	u.each(func() {
@@ -104,6 +120,7 @@ func sgd(p precision) {
 
 func adam(p precision) {
 	u := beginUpdate(p, "adam", "mean, square *T, meanFloor, squareFloor T", 9)
+	weight, gradient, average, temporary := u.weight, u.gradient, u.average, u.temporary
 	weightScale, meanRate, beta2, squareRate := u.c[2], u.c[3], u.c[4], u.c[5]
 	rootScale, epsilon, stepSize := u.c[6], u.c[7], u.c[8]
 	meanFloor, squareFloor := u.constant("meanFloor", Y9), u.constant("squareFloor", Y10)

@@ -1,0 +1,9 @@
+package kernel
+
+import "testing"
+
+func TestUpdatesMatchPortableCodeWithoutAVX512(t *testing.T) {
+	defer func(had bool) { hasAVX512 = had }(hasAVX512)
+	hasAVX512 = false
+	testUpdates[float32](t)
+}
