@@ -73,6 +73,10 @@ func (w *direct) adopt(peer int, conn *net.TCPConn) error {
 	if err = errors.Join(err, dupErr); err != nil {
 		return err
 	}
+	// Loopback has no congestion, and a default such as BBR would pace it all the same. Reno is always allowed.
+	if remote, ok := conn.RemoteAddr().(*net.TCPAddr); ok && remote.IP.IsLoopback() {
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+	}
 	w.sockets[peer] = &socket{fd: fd, peer: peer}
 	return w.poller.add(fd, peer)
 }
