@@ -9,6 +9,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/lockstep-go/lockstep/internal/hugepage"
 	"github.com/lockstep-go/lockstep/internal/kernel"
 	"github.com/lockstep-go/lockstep/pg"
 )
@@ -79,9 +80,15 @@ func (f floats) clone() floats { return floats{slices.Clone(f.f32), slices.Clone
 
 func (f floats) zerosLike() floats {
 	if f.f32 != nil {
-		return floats{f32: make([]float32, len(f.f32))}
+		return floats{f32: zeros[float32](len(f.f32))}
 	}
-	return floats{f64: make([]float64, len(f.f64))}
+	return floats{f64: zeros[float64](len(f.f64))}
+}
+
+func zeros[T float32 | float64](n int) []T {
+	s := make([]T, n)
+	hugepage.Prefer(s)
+	return s
 }
 
 func (f floats) zero() {

@@ -141,7 +141,7 @@ func (b *backend) Close() error {
 	b.boardMu.Lock()
 	defer b.boardMu.Unlock()
 	if b.board.memory != nil {
-		err = errors.Join(err, unix.Munmap(b.board.memory))
+		err = errors.Join(err, unmap(b.board.memory))
 		b.board.memory = nil
 	}
 	return err

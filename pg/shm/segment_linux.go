@@ -13,34 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lockstep-go/lockstep/internal/hugepage"
 	"github.com/lockstep-go/lockstep/pg"
 )
-
-const readWrite = unix.PROT_READ | unix.PROT_WRITE
-
-// createFile makes an anonymous file that cannot shrink, so that no access to its mapping can raise SIGBUS.
-func createFile(size int) (int, error) {
-	fd, err := unix.MemfdCreate("lockstep", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return 0, fmt.Errorf("shm: memfd_create: %w", err)
-	}
-	if err = errors.Join(unix.Fchmod(fd, 0o600), unix.Ftruncate(fd, int64(size))); err == nil {
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
-	}
-	if err != nil {
-		return 0, errors.Join(fmt.Errorf("shm: sizing %d bytes of shared memory: %w", size, err), unix.Close(fd))
-	}
-	return fd, nil
-}
-
-func mapFile(fd, size int) ([]byte, error) {
-	memory, err := unix.Mmap(fd, 0, size, readWrite, unix.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("shm: mapping %d bytes: %w", size, err)
-	}
-	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // only a hint, which most systems ignore for shared memory
-	return memory, nil
-}
 
 // A segment is one Alloc: a part for each rank, all of them mapped into every rank.
 type segment struct {
@@ -65,18 +40,6 @@ func (s *segment) makePrivate(offset, length int) error {
 	}
 	return os.NewSyscallError("unsharing the buffer", err)
 }
-
-// blank unmaps shared pages but keeps their addresses valid, for the sake of a slice that outlives them.
-func blank(pages []byte) error {
-	if len(pages) == 0 {
-		return nil
-	}
-	const flags = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_FIXED | unix.MAP_NORESERVE
-	_, err := unix.MmapPtr(-1, 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), readWrite, flags)
-	return os.NewSyscallError("unmapping the peers' memory", err)
-}
-
-func wholePages(n int) int { return (n + os.Getpagesize() - 1) &^ (os.Getpagesize() - 1) }
 
 // segments holds the allocations that have not been freed, in order of address.
 type segments struct {
@@ -103,7 +66,7 @@ func (t *segments) free(s *segment) error {
 	defer t.mu.Unlock()
 	index, _ := t.search(address(s.own))
 	t.live = slices.Delete(t.live, index, index+1)
-	return unix.Munmap(s.memory)
+	return unmap(s.memory)
 }
 
 // find returns the segment whose own part holds data, or nil. Going by address also recognises pg.Of of a view.
@@ -148,6 +111,7 @@ func (b *backend) Alloc(ctx context.Context, t pg.DType, n int) (pg.Buffer, erro
 		return pg.Buffer{}, err
 	}
 	s.own = s.part(b.rank)
+	hugepage.Prefer(s.own)
 	b.segments.add(s)
 	return pg.HostBuffer(t, s.own[:n*t.Size()], func() error { return b.segments.free(s) })
 }
