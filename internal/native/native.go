@@ -29,6 +29,8 @@ type cLibrary struct {
 	alignedAlloc func(alignment, size uintptr) *byte
 	free         func(*byte)
 	sigaction    func(signal int32, set, get *disposition) int32
+
+	runExitHandlers func(library uintptr)
 }
 
 var libc = sync.OnceValues(func() (*cLibrary, error) {
@@ -37,7 +39,9 @@ var libc = sync.OnceValues(func() (*cLibrary, error) {
 		return nil, err
 	}
 	c := new(cLibrary)
-	for name, function := range map[string]any{"aligned_alloc": &c.alignedAlloc, "free": &c.free, "sigaction": &c.sigaction} {
+	for name, function := range map[string]any{
+		"aligned_alloc": &c.alignedAlloc, "free": &c.free, "sigaction": &c.sigaction, "__cxa_finalize": &c.runExitHandlers,
+	} {
 		if err := library.Bind(function, name); err != nil {
 			return nil, err
 		}

@@ -37,6 +37,10 @@ func TestConformance(t *testing.T) {
 
 func TestOneRank(t *testing.T) { mustPass(t, stagedtest.MPICH(), 1, "conform") }
 
+func TestARankMayOutliveTheOthers(t *testing.T) {
+	forEach(t, func(t *testing.T, i stagedtest.Installation) { mustPass(t, i, 2, "linger") }, stagedtest.MPICH(), stagedtest.StandardABI())
+}
+
 // The ranks dial 127.0.0.2, where a store for one host would not listen.
 func TestTwoHosts(t *testing.T) {
 	output, err := stagedtest.TwoHosts().Run(t, 3, roleVariable+"=place")

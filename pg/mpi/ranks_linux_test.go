@@ -37,7 +37,11 @@ func TestMain(m *testing.M) {
 		fmt.Println("failed:", err)
 		os.Exit(1)
 	}
+	if role == "linger" && os.Getenv("PMI_RANK") == "0" {
+		time.Sleep(500 * time.Millisecond)
+	}
 	fmt.Println("passed")
+	syscall.Exit(0) // as a plain build does; the race detector would run C's exit handlers
 }
 
 type role func(ctx context.Context, g *pg.Group, c pg.Config) error
@@ -57,7 +61,7 @@ func play(ctx context.Context, name string) error {
 		return errors.Join(err, c.Store.Close())
 	}
 	roles := map[string]role{
-		"conform": conform, "fail": fail, "stall": stall, "leave": leave, "place": place,
+		"conform": conform, "fail": fail, "stall": stall, "leave": leave, "place": place, "linger": place,
 		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return hugetest.Check(ctx, g) },
 	}
 	if err = roles[name](ctx, g, c); err != nil {

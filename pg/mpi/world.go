@@ -102,6 +102,10 @@ func (w *world) finalize() error {
 	if code := w.lib.finalize.Call(); code != 0 {
 		return fmt.Errorf("MPI_Finalize failed with error %d", code)
 	}
+	// MPICH says goodbye to its launcher only in an exit handler. Without that, the first rank to end has the rest killed.
+	if err := native.RunExitHandlers(w.lib.finalize); err != nil {
+		return fmt.Errorf("running MPI's exit handlers: %w", err)
+	}
 	return nil
 }
 
