@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -52,7 +53,7 @@ func TestProductsMatchGonum(t *testing.T) {
 func TestMKLWithEitherIntegerWidth(t *testing.T) {
 	path := peertest.Need(t, "torch/lib/libmkl_rt.so")
 	for _, layer := range []string{"LP64", "ILP64"} {
-		onlyVariables(t, "LOCKSTEP_BLAS="+path, "MKL_INTERFACE_LAYER="+layer, "LOCAL_WORLD_SIZE=1000")
+		onlyVariables(t, "LOCKSTEP_BLAS="+path, "MKL_INTERFACE_LAYER="+layer, "OMP_NUM_THREADS=1")
 		output, err := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^TestProductsMatchGonum$").CombinedOutput()
 		require.NoError(t, err, "%s", output)
 		assert.Contains(t, string(output), "MKL (1 thread)")
@@ -147,7 +148,7 @@ func TestLibraryThatComputesWronglyIsRefused(t *testing.T) {
 
 func TestThreadsReachTheLibrary(t *testing.T) {
 	assert.Regexp(t, `^OpenBLAS [\d.]+\S* \(\w+ kernels, 2 threads\)$`, needOpenBLAS(t, "OMP_NUM_THREADS=2").name)
-	assert.Contains(t, needOpenBLAS(t, "LOCAL_WORLD_SIZE=1000").name, "1 thread)")
+	assert.Contains(t, needOpenBLAS(t, strings.Fields(crowdedJob)...).name, "1 thread)")
 	assert.Empty(t, os.Getenv("OMP_NUM_THREADS"), "child processes would inherit it")
 	assert.Contains(t, needOpenBLAS(t, "OPENBLAS_NUM_THREADS=2", "OMP_NUM_THREADS=1").name, "2 threads)")
 }

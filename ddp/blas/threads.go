@@ -6,6 +6,8 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+
+	"github.com/lockstep-go/lockstep/internal/jobenv"
 )
 
 // cpuShare is the number of threads that this process may compute on.
@@ -13,35 +15,17 @@ func cpuShare() (int, error) {
 	if threads, err := leadingCount("OMP_NUM_THREADS"); threads > 0 || err != nil {
 		return threads, err
 	}
-	cpus := runtime.GOMAXPROCS(0) // The default follows the affinity mask and the container's quota.
-	limit := cpus
-	if os.Getenv("GOMAXPROCS") != "" { // That is this rank's limit, not the host's.
-		cpus = runtime.NumCPU()
-	}
-	for _, variable := range []string{
-		"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE",
-	} {
-		ranks, err := leadingCount(variable)
-		if err != nil {
-			return 0, err
-		}
-		if ranks > 0 {
-			cpus /= ranks
-			break
-		}
-	}
-	return max(1, min(cpus, limit)), nil
+	job, _ := jobenv.Env(os.Getenv).Job() // a faulty environment is for package launch to refuse
+	return min(job.CPUShare(), runtime.GOMAXPROCS(0)), nil
 }
 
-// leadingCount reads the first number of a variable, which OpenMP writes like "4,2" and Slurm like "4(x2),3". It is 0
-// if the variable is unset.
+// leadingCount reads the first number of a variable, which OpenMP writes like "4,2". It is 0 if the variable is unset.
 func leadingCount(variable string) (int, error) {
 	value := os.Getenv(variable)
 	if value == "" {
 		return 0, nil
 	}
 	first, _, _ := strings.Cut(value, ",")
-	first, _, _ = strings.Cut(first, "(")
 	count, err := strconv.ParseInt(strings.TrimSpace(first), 10, 32)
 	if err != nil || count < 1 {
 		return 0, fmt.Errorf("%s is %q, but must be a positive number", variable, value)

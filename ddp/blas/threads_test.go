@@ -7,13 +7,18 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/internal/jobenv"
 )
 
-// onlyVariables sets the given NAME=value pairs, and clears every other variable that this package reads.
+// crowdedJob leaves each rank one CPU.
+const crowdedJob = "RANK=0 WORLD_SIZE=512 MASTER_ADDR=127.0.0.1 MASTER_PORT=1 LOCAL_RANK=0 LOCAL_WORLD_SIZE=512"
+
+// onlyVariables sets the given NAME=value pairs, and clears the others that these tests use.
 func onlyVariables(t testing.TB, pairs ...string) {
 	for _, name := range []string{
-		"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "GOMAXPROCS", "LOCKSTEP_BLAS",
-		"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE",
+		"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "LOCKSTEP_BLAS",
+		"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
 	} {
 		t.Setenv(name, "")
 	}
@@ -24,18 +29,11 @@ func onlyVariables(t testing.TB, pairs ...string) {
 }
 
 func TestRanksDivideTheCPUs(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(12))
 	for variables, want := range map[string]int{
-		"":                                     12,
-		"OMP_NUM_THREADS=5 LOCAL_WORLD_SIZE=4": 5,
-		"OMP_NUM_THREADS=3,2":                  3,
-		"LOCAL_WORLD_SIZE=4":                   3,
-		"LOCAL_WORLD_SIZE=64":                  1,
-		"OMPI_COMM_WORLD_LOCAL_SIZE=5":         2,
-		"MPI_LOCALNRANKS=2":                    6,
-		"SLURM_STEP_TASKS_PER_NODE=3(x2),2":    4,
-		"LOCAL_WORLD_SIZE=6 SLURM_STEP_TASKS_PER_NODE=1": 2,
-		"GOMAXPROCS=12 LOCAL_WORLD_SIZE=1":               min(12, runtime.NumCPU()),
+		"":                                min(jobenv.UsableCPUs(), runtime.GOMAXPROCS(0)),
+		crowdedJob:                        1,
+		crowdedJob + " OMP_NUM_THREADS=5": 5,
+		"OMP_NUM_THREADS=3,2":             3,
 	} {
 		onlyVariables(t, strings.Fields(variables)...)
 		got, err := cpuShare()
@@ -45,7 +43,7 @@ func TestRanksDivideTheCPUs(t *testing.T) {
 }
 
 func TestMalformedCountIsNamed(t *testing.T) {
-	for _, pair := range []string{"OMP_NUM_THREADS=many", "OMP_NUM_THREADS=0", "LOCAL_WORLD_SIZE=-2", "MPI_LOCALNRANKS=99999999999"} {
+	for _, pair := range []string{"OMP_NUM_THREADS=many", "OMP_NUM_THREADS=0", "OMP_NUM_THREADS=99999999999"} {
 		onlyVariables(t, pair)
 		_, err := UseNative()
 		name, _, _ := strings.Cut(pair, "=")
