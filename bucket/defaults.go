@@ -6,7 +6,7 @@ const mebibyte = 1 << 20
 // that [pg.Group.BackendName] names. An unknown backend gets PyTorch's.
 func DefaultCaps(backend string) (first, rest int) {
 	switch backend {
-	case "shm", "tcp":
+	case "shm", "tcp", "shm/tcp":
 		return mebibyte, 4 * mebibyte
 	default:
 		return mebibyte, 25 * mebibyte
