@@ -45,6 +45,24 @@ func TestPromisesOverTCP(t *testing.T) {
 
 func TestFailuresReachEveryRank(t *testing.T) { run(t, installed(t), 3, stagedtest.CheckFailures) }
 
+// faulty cannot connect rank 1 to a group with a name.
+type faulty struct{ ucc.Connector }
+
+func (f faulty) Connect(ctx context.Context, c pg.Config) (pg.Backend, error) {
+	if c.Name != "" && c.Rank == 1 {
+		return nil, errors.New("the adapter is down")
+	}
+	return f.Connector.Connect(ctx, c)
+}
+
+func TestRanksThatFormASubgroupHearOfAFailure(t *testing.T) {
+	run(t, faulty{installed(t)}, 2, func(ctx context.Context, g *pg.Group) error {
+		_, err := g.Subgroup(ctx, "both", []int{0, 1})
+		assert.ErrorContains(t, err, "the adapter is down")
+		return nil
+	})
+}
+
 func TestConnectGivesUpOnAnAbsentRank(t *testing.T) {
 	backend := installed(t)
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
