@@ -10,11 +10,11 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/lockstep-go/lockstep/internal/tiered"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/pgtest"
+	"github.com/lockstep-go/lockstep/pg/shm"
 )
 
 // placed puts goroutine ranks on make-believe hosts, repeating its pattern as far as the group needs.
@@ -131,17 +131,40 @@ func TestErrorsUseTheGroupsRanks(t *testing.T) {
 	}
 }
 
-// Three parts of half the machine's memory do not fit, and one does. None is touched.
+// cramped is the shared memory of a host that has room for one element.
+type cramped struct{ pg.Backend }
+
+func (cramped) Name() string { return "cramped" }
+
+func (cramped) Connect(ctx context.Context, c pg.Config) (pg.Backend, error) {
+	backend, err := shm.Connector{}.Connect(ctx, c)
+	return cramped{backend}, err
+}
+
+func (cramped) Alloc(_ context.Context, t pg.DType, n int) (pg.Buffer, error) {
+	if n > 1 {
+		return pg.Buffer{}, &pg.Error{Class: pg.ErrInvalid, Reason: "no room"}
+	}
+	return pg.NewBuffer(t, n)
+}
+
+// lastCramped puts the last rank on a cramped host.
+type lastCramped struct{ placed }
+
+func (p lastCramped) Connect(ctx context.Context, c pg.Config) (pg.Backend, error) {
+	backend, err := p.placed.Connect(ctx, c)
+	if err == nil && c.Rank == c.Size-1 {
+		err = tiered.ReplaceHost(ctx, backend, cramped{})
+	}
+	return backend, err
+}
+
 func TestAllRefuseWhatOneHostCannotAllocate(t *testing.T) {
-	var machine unix.Sysinfo_t
-	require.NoError(t, unix.Sysinfo(&machine))
-	half := int(machine.Totalram+machine.Totalswap) * int(machine.Unit) / 2
-	require.NoError(t, errors.Join(run(t, placed{0, 1, 1, 1}, func(ctx context.Context, g *pg.Group) error {
-		_, err := g.Alloc(ctx, pg.Uint8, half)
+	c := pg.Config{Size: 3, Backend: lastCramped{placed{0, 0, 1}}}
+	require.NoError(t, errors.Join(pgtest.Errors(t.Context(), c, func(ctx context.Context, g *pg.Group) error {
+		_, err := g.Alloc(ctx, pg.Uint8, 2)
 		assert.ErrorIs(t, err, pg.ErrInvalid)
-		if g.Rank() == 0 {
-			assert.ErrorContains(t, err, "the host of rank 1")
-		}
+		assert.ErrorContains(t, err, []string{"the host of rank 2", "the host of rank 2", "no room"}[g.Rank()])
 		smaller, err := g.Alloc(ctx, pg.Uint8, 1)
 		return errors.Join(err, smaller.Free())
 	})...))
