@@ -80,9 +80,9 @@ func (w *writer) object(object types.Object) {
 		return
 	}
 	for _, method := range typeutil.IntuitiveMethodSet(named, nil) {
-		if method.Obj().Exported() {
+		if f := method.Obj().(*types.Func); f.Exported() && f.FullName() != lendMethod {
 			signature := strings.TrimPrefix(w.spell(method.Type()), "func")
-			fmt.Fprintf(w, "func (%s) %s%s\n", w.spell(method.Recv()), method.Obj().Name(), signature)
+			fmt.Fprintf(w, "func (%s) %s%s\n", w.spell(method.Recv()), f.Name(), signature)
 		}
 	}
 }
