@@ -21,30 +21,32 @@ const (
 	tiles     = 1<<31/tileBytes + 1
 )
 
-// Check passes more than 2^31 bytes through an allreduce, and as many elements through a broadcast and a message.
+// Check passes more than 2^31 bytes through each kind of call: an allreduce, a broadcast or a send.
 // Both ranks of a group of two call it.
-func Check(ctx context.Context, g *pg.Group) error {
+func Check(ctx context.Context, g *pg.Group, kinds ...pg.Kind) error {
 	memory, err := unix.Mmap(-1, 0, tiles*tileBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
 	if err != nil {
 		return err
 	}
-	return errors.Join(check(ctx, g, memory), unix.Munmap(memory))
+	return errors.Join(check(ctx, g, memory, kinds), unix.Munmap(memory))
 }
 
-func check(ctx context.Context, g *pg.Group, memory []byte) error {
+func check(ctx context.Context, g *pg.Group, memory []byte, kinds []pg.Kind) error {
 	if err := shareZeros(memory); err != nil {
 		return err
 	}
 	numbers := unsafe.Slice((*float32)(unsafe.Pointer(&memory[0])), len(memory)/4)
 	marker := func(tile int) *float32 { return &numbers[(tile+1)*tileBytes/4-1] }
-	for _, step := range []struct {
+	steps := map[pg.Kind]struct {
 		op     pg.Op
 		factor int
 	}{
-		{pg.AllReduceOp(pg.Of(numbers), pg.Sum), 3},
-		{pg.BroadcastOp(pg.Of(memory), 1), 2},
-		{[]pg.Op{pg.SendOp(pg.Of(memory), 1, 0), pg.RecvOp(pg.Of(memory), 0, 0)}[g.Rank()], 1},
-	} {
+		pg.KindAllReduce: {pg.AllReduceOp(pg.Of(numbers), pg.Sum), 3},
+		pg.KindBroadcast: {pg.BroadcastOp(pg.Of(memory), 1), 2},
+		pg.KindSend:      {[]pg.Op{pg.SendOp(pg.Of(memory), 1, 0), pg.RecvOp(pg.Of(memory), 0, 0)}[g.Rank()], 1},
+	}
+	for _, kind := range kinds {
+		step := steps[kind]
 		for tile := range tiles {
 			*marker(tile) = float32((tile + 1) * (g.Rank() + 1))
 		}

@@ -62,7 +62,9 @@ func play(ctx context.Context, name string) error {
 	}
 	roles := map[string]role{
 		"conform": conform, "fail": fail, "stall": stall, "leave": leave, "place": place, "linger": place,
-		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error { return hugetest.Check(ctx, g) },
+		"huge": func(ctx context.Context, g *pg.Group, _ pg.Config) error {
+			return hugetest.Check(ctx, g, pg.KindBroadcast, pg.KindSend)
+		},
 	}
 	if err = roles[name](ctx, g, c); err != nil {
 		g.Abort(err)
