@@ -31,7 +31,7 @@ func AssignInOrder(params []Param, order []int, capBytes ...int) ([][]int, error
 		return nil, err
 	}
 	if len(capBytes) == 0 {
-		first, rest := DefaultCaps("")
+		first, rest := DefaultCaps("", 0)
 		capBytes = []int{first, rest}
 	}
 	if least := slices.Min(capBytes); least < 0 {

@@ -78,14 +78,14 @@ type Config struct {
 	Recorder *logger.Recorder
 }
 
-func (c Config) withDefaults(backend string) (Config, error) {
+func (c Config) withDefaults(g *pg.Group) (Config, error) {
 	if c.BucketBytes < 0 || c.FirstBucketBytes < 0 {
 		return c, invalidf("BucketBytes (%d) and FirstBucketBytes (%d) cannot be negative", c.BucketBytes, c.FirstBucketBytes)
 	}
 	if c.Uneven > FailIfUneven {
 		return c, invalidf("Uneven is %d, which is none of its constants", c.Uneven)
 	}
-	first, rest := bucket.DefaultCaps(backend)
+	first, rest := bucket.DefaultCaps(g.BackendName(), g.Size())
 	c.BucketBytes = cmp.Or(c.BucketBytes, rest)
 	c.FirstBucketBytes = cmp.Or(c.FirstBucketBytes, min(first, c.BucketBytes))
 	c.DriftCheckEvery = cmp.Or(c.DriftCheckEvery, 100)

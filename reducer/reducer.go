@@ -82,7 +82,7 @@ func uniquelyNamed(params []bucket.Param) []bucket.Param {
 
 // plan checks what this rank can by itself, and assigns the first buckets.
 func (r *Reducer) plan(c Config) (_ [][]int, err error) {
-	if r.config, err = c.withDefaults(r.group.BackendName()); err != nil {
+	if r.config, err = c.withDefaults(r.group); err != nil {
 		return nil, err
 	}
 	for _, p := range r.params {
