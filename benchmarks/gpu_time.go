@@ -12,7 +12,6 @@ import (
 	G "gorgonia.org/gorgonia"
 
 	"github.com/lockstep-go/lockstep/ddp"
-	"github.com/lockstep-go/lockstep/ddp/solver"
 	"github.com/lockstep-go/lockstep/internal/cuda"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/pg/nccl"
@@ -99,11 +98,11 @@ func (r onGPU) timeTraining(ctx context.Context, runs, width int) error {
 	if err != nil {
 		return err
 	}
-	seconds, err := m.timeSteps(vm, solver.NewAdam(solver.AdamConfig{LearnRate: 1e-3}), runs, warmUp)
-	if err := errors.Join(err, r.Err()); err != nil {
+	t := &trainer{mlp: m, vm: vm, solver: newAdam()}
+	if err := errors.Join(takeTurns(ctx, r.Group, []*trainer{t}, 1, runs, warmUp), r.Err()); err != nil {
 		return err
 	}
-	report(r.Group, fmt.Sprint("training-step-", width), seconds*1e6)
+	report(r.Group, fmt.Sprint("training-step-", width), t.medians[0]*1e6)
 	return nil
 }
 

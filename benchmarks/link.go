@@ -54,19 +54,17 @@ func (b *bench) onLink(slowdown float64, worker string, args ...string) contende
 	return c
 }
 
-// balancedRate returns the balanced link's bits a second, from one timing of the backward pass.
+// balancedRate returns the balanced link's bits a second, from a fresh timing of the backward pass.
 func (b *bench) balancedRate(ctx context.Context) (float64, error) {
-	if b.rate == 0 {
-		output, err := b.ours(2, "", "deep", "backward").run(ctx)
-		if err != nil {
-			return 0, err
-		}
-		var milliseconds float64
-		if _, err := fmt.Sscanf(output, "backward %f", &milliseconds); err != nil {
-			return 0, fmt.Errorf("timing the backward pass: %w", err)
-		}
-		b.rate = 32 * deepLayers * deepWidth * deepWidth / (milliseconds / 1e3)
-		log.Printf("the backward pass takes %.0f ms, so the balanced link carries %.2f Gbit/s", milliseconds, b.rate/1e9)
+	output, err := b.ours(2, "", "deep", "backward").run(ctx)
+	if err != nil {
+		return 0, err
 	}
-	return b.rate, nil
+	var milliseconds float64
+	if _, err := fmt.Sscanf(output, "backward %f", &milliseconds); err != nil {
+		return 0, fmt.Errorf("timing the backward pass: %w", err)
+	}
+	rate := 32 * deepLayers * deepWidth * deepWidth / (milliseconds / 1e3)
+	log.Printf("the backward pass takes %.0f ms, so the balanced link carries %.2f Gbit/s", milliseconds, rate/1e9)
+	return rate, nil
 }

@@ -23,7 +23,6 @@ type bench struct {
 	dir     string // holds the peers' programs
 	backend string
 	network *nettest.Network // two hosts, made on first use
-	rate    float64
 	cleanup []func() error
 }
 

@@ -24,10 +24,12 @@ const (
 	gloo       = "Gloo"
 	torchDDP   = "PyTorch DDP"
 
-	stock    = "Stock gorgonia"
-	ourPair  = "Lockstep, 2 ranks"
-	replicas = "2 replicas apart"
+	stock   = "Stock gorgonia"
+	ourPair = "Lockstep, 2 ranks"
 )
+
+// The cases of the replicas suite.
+const together, apart = "together", "apart"
 
 func isOurs(contender string) bool { return strings.HasPrefix(contender, "Lockstep") }
 
@@ -78,6 +80,9 @@ func suites() []suite {
 			}
 		}},
 		{name: "training", title: "Training the reference MLP, samples a second", contenders: trainingContenders},
+		{name: "replicas", title: "The same with and without communication, samples a second", contenders: func(b *bench) []contender {
+			return []contender{b.ours(2, "", "replicas").named(ourPair)}
+		}},
 		{name: "memory", title: "Memory of a rank on the GPT-2 shapes", once: true, contenders: func(b *bench) []contender {
 			return []contender{b.ours(2, "shm", "memory", "gpt2_small", "5000").named(ourShm)}
 		}},
@@ -111,7 +116,6 @@ func trainingContenders(b *bench) []contender {
 		b.ours(1, "", "training", "stock", "blas", "fused").with(oneThread).named("+ fused Adam"),
 		b.ours(1, "", "training", "blas", "fused").with(oneThread).named("Lockstep, 1 rank"),
 		b.ours(2, "", "training", "blas", "fused").named(ourPair),
-		b.ours(2, "", "training", "blas", "fused", "apart").named(replicas),
 		b.pytorch(2, "training").named(torchDDP),
 	}
 	if b.backend != "" {

@@ -60,13 +60,14 @@ func (r results) allReduceTargets() []target {
 func (r results) trainingTargets() []target {
 	training, link, scaling, memory := r.table("training"), r.table("link"), r.table("scaling"), r.table("memory")
 	against := func(peer string) float64 { return training.value(ourPair, "mlp") / training.value(peer, "mlp") }
+	replicas := r.table("replicas")
 	serial := link.value(balancedLink, "one_bucket")
 	hidden := (serial - link.value(balancedLink, "allreduce")) / (serial - link.value(balancedLink, "no-op"))
 	tenfold := func(large, small string) float64 { return scaling.value(ourShm, large) / scaling.value(ourShm, small) }
 	return []target{
 		{work: "Reference MLP against PyTorch DDP", measured: against(torchDDP), bound: 1.5, unit: "x"},
 		{work: "Reference MLP against stock gorgonia on both cores", measured: against(stock), bound: 7, unit: "x"},
-		{work: "Reference MLP against two replicas that never communicate", measured: 100 * against(replicas), bound: 90, unit: "%"},
+		{work: "Reference MLP against two replicas that never communicate", measured: 100 * replicas.value(ourPair, together) / replicas.value(ourPair, apart), bound: 90, unit: "%"},
 		{work: "Communication hidden on the balanced link", measured: 100 * hidden, bound: 70, unit: "%"},
 		{work: "Speed with fp16 on the slow link", measured: link.value(slowLink, "allreduce") / link.value(slowLink, "fp16"), bound: 1.7, unit: "x"},
 		{work: "Reducer's time for ten times the parameters", measured: tenfold("100x1000000", "100x100000"), bound: 12, atMost: true, unit: "x"},

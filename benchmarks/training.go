@@ -2,15 +2,10 @@ package main
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"math"
-	"math/rand/v2"
 	"slices"
 	"strconv"
 
 	G "gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
 
 	"github.com/lockstep-go/lockstep/ddp"
 	"github.com/lockstep-go/lockstep/ddp/blas"
@@ -19,106 +14,73 @@ import (
 	"github.com/lockstep-go/lockstep/pg"
 )
 
-// mlp is a ReLU network with a cross-entropy loss, fed random data.
-type mlp struct {
-	graph          *G.ExprGraph
-	params         G.Nodes
-	loss           G.Value
-	images, labels []float32
-	classes        int
-}
+const referenceBatch = 64
 
-func newMLP(batch int, widths ...int) (*mlp, error) {
-	m := &mlp{graph: G.NewGraph(), classes: widths[len(widths)-1]}
-	m.images, m.labels = make([]float32, batch*widths[0]), make([]float32, batch*m.classes)
-	matrix := func(name string, rows, columns int, fill G.NodeConsOpt) *G.Node {
-		return G.NewMatrix(m.graph, tensor.Float32, G.WithName(name), G.WithShape(rows, columns), fill)
-	}
-	input := func(name string, data []float32) *G.Node {
-		return matrix(name, batch, len(data)/batch, G.WithValue(tensor.New(tensor.WithShape(batch, len(data)/batch), tensor.WithBacking(data))))
-	}
-	h := input("images", m.images)
-	for layer, width := range widths[1:] {
-		if layer > 0 {
-			h = G.Must(G.Rectify(h))
-		}
-		w := matrix(fmt.Sprint("w", layer), widths[layer], width, G.WithInit(G.GlorotU(1)))
-		b := matrix(fmt.Sprint("b", layer), 1, width, G.WithInit(G.Zeroes()))
-		h, m.params = G.Must(G.BroadcastAdd(G.Must(G.Mul(h, w)), b, nil, []byte{0})), append(m.params, w, b)
-	}
-	likelihood := G.Must(G.HadamardProd(G.Must(G.LogSoftMax(h)), input("labels", m.labels)))
-	cost := G.Must(G.Neg(G.Must(G.Mean(G.Must(G.Sum(likelihood, 1))))))
-	G.Read(cost, &m.loss)
-	_, err := G.Grad(cost, m.params...)
-	return m, err
-}
+func newReferenceMLP() (*mlp, error) { return newMLP(referenceBatch, 784, 1024, 1024, 10) }
 
-func (m *mlp) nextBatch() error {
-	for i := range m.images {
-		m.images[i] = rand.Float32()
-	}
-	clear(m.labels)
-	for row := range slices.Chunk(m.labels, m.classes) {
-		row[rand.IntN(m.classes)] = 1
-	}
-	return nil
-}
+func newAdam() G.Solver { return solver.NewAdam(solver.AdamConfig{LearnRate: 1e-3}) }
 
-// timeSteps returns the median time of a step, and closes vm. The drift guard checks that the replicas stay equal.
-func (m *mlp) timeSteps(vm G.VM, s G.Solver, steps, skipped int) (seconds float64, _ error) {
-	grads := G.NodesToValueGrads(m.params)
-	seconds, err := medianSeconds(steps, skipped, m.nextBatch, func() error {
-		defer vm.Reset()
-		if err := vm.RunAll(); err != nil {
-			return err
-		}
-		return s.Step(grads)
-	})
-	if err == nil {
-		if loss := float64(m.loss.Data().(float32)); math.IsNaN(loss) || math.IsInf(loss, 0) {
-			err = fmt.Errorf("the loss is %v", loss)
-		}
-	}
-	return seconds, errors.Join(err, vm.Close())
+// reportRate prints the samples a second of all ranks together.
+func reportRate(ctx context.Context, g *pg.Group, name string, t *trainer) error {
+	rate := []float64{referenceBatch / median(t.medians)}
+	err := g.AllReduce(ctx, pg.Of(rate), pg.Sum)
+	report(g, name, rate[0])
+	return err
 }
 
 // trainingWorker follows the training function of peers/pytorch.py. Its arguments are any of "stock" (gorgonia's own
-// machine), "blas", "fused" (our Adam) and "apart" (each rank in a group of its own).
+// machine), "blas" and "fused" (our Adam).
 func trainingWorker(ctx context.Context, g *pg.Group, args []string) error {
-	const batch = 64
-	m, err := newMLP(batch, 784, 1024, 1024, 10)
+	m, err := newReferenceMLP()
 	if err == nil && slices.Contains(args, "blas") {
 		_, err = blas.UseNative()
-	}
-	team := g
-	if err == nil && slices.Contains(args, "apart") {
-		if team, err = g.Split(ctx, "apart", g.Rank(), 0); err == nil {
-			defer team.Close()
-		}
 	}
 	if err != nil {
 		return err
 	}
-	var (
-		vm    G.VM
-		s     G.Solver = G.NewAdamSolver()
-		steps          = 30
-	)
+	t, steps := &trainer{mlp: m, solver: G.NewAdamSolver()}, 18
 	if slices.Contains(args, "fused") {
-		s, steps = solver.NewAdam(solver.AdamConfig{LearnRate: 1e-3}), 120
+		t.solver, steps = newAdam(), 120
 	}
 	if slices.Contains(args, "stock") {
-		vm = G.NewTapeMachine(m.graph, G.BindDualValues(m.params...))
-	} else if vm, err = ddp.New(ctx, team, m.params, ddp.Config{}); err != nil {
+		t.vm = G.NewTapeMachine(m.graph, G.BindDualValues(m.params...))
+	} else if t.vm, err = ddp.New(ctx, g, m.params, ddp.Config{}); err != nil {
 		return err
 	}
-	seconds, err := m.timeSteps(vm, s, steps, steps/6)
-	rate := []float64{batch / seconds}
-	if err == nil {
-		err = g.AllReduce(ctx, pg.Of(rate), pg.Sum)
+	if err := takeTurns(ctx, g, []*trainer{t}, 1, steps, steps/6); err != nil {
+		return err
 	}
-	report(g, "mlp", rate[0])
-	return err
+	return reportRate(ctx, g, "mlp", t)
+}
+
+// replicasWorker times the reference MLP on the whole group, and with each rank in a group of its own.
+func replicasWorker(ctx context.Context, g *pg.Group, _ []string) error {
+	if _, err := blas.UseNative(); err != nil {
+		return err
+	}
+	alone, err := g.Split(ctx, apart, g.Rank(), 0)
+	if err != nil {
+		return err
+	}
+	defer alone.Close()
+	var trainers []*trainer
+	for _, team := range []*pg.Group{g, alone} {
+		t := &trainer{solver: newAdam()}
+		if t.mlp, err = newReferenceMLP(); err == nil {
+			t.vm, err = ddp.New(ctx, team, t.params, ddp.Config{})
+		}
+		if err != nil {
+			return err
+		}
+		trainers = append(trainers, t)
+	}
+	if err := takeTurns(ctx, g, trainers, 15, 11, 2); err != nil {
+		return err
+	}
+	if err := reportRate(ctx, g, together, trainers[0]); err != nil {
+		return err
+	}
+	return reportRate(ctx, g, apart, trainers[1])
 }
 
 // The deep MLP has many equal layers, so that its gradients become ready at a steady pace.
@@ -134,6 +96,7 @@ func deepWorker(ctx context.Context, g *pg.Group, cases []string) error {
 		"allreduce": {}, "fp16": {Hook: hooks.FP16()}, "bf16": {Hook: hooks.BF16()}, "powersgd": {Hook: hooks.PowerSGD(hooks.PowerSGDConfig{})},
 		"no-op": {Hook: hooks.NoOp()}, "backward": {Hook: hooks.NoOp()}, "one_bucket": {BucketBytes: 1 << 30, FirstBucketBytes: 1 << 30},
 	}
+	var trainers []*trainer
 	for _, name := range cases {
 		c := configs[name]
 		if bytes, err := strconv.Atoi(name); err == nil {
@@ -147,14 +110,17 @@ func deepWorker(ctx context.Context, g *pg.Group, cases []string) error {
 		if err != nil {
 			return err
 		}
-		seconds, err := m.timeSteps(vm, solver.NewAdam(solver.AdamConfig{LearnRate: 1e-4}), 9, 2)
-		if err != nil {
-			return err
+		trainers = append(trainers, &trainer{mlp: m, vm: vm, solver: solver.NewAdam(solver.AdamConfig{LearnRate: 1e-4})})
+	}
+	if err := takeTurns(ctx, g, trainers, warmUp+7, 1, 0); err != nil {
+		return err
+	}
+	for i, t := range trainers {
+		seconds := median(t.medians[warmUp:])
+		if cases[i] == "backward" {
+			seconds = t.vm.(*ddp.Model).Recorder().Stats().Backward.P50.Seconds()
 		}
-		if name == "backward" {
-			seconds = vm.Recorder().Stats().Backward.P50.Seconds()
-		}
-		report(g, name, seconds*1e3)
+		report(g, cases[i], seconds*1e3)
 	}
 	return nil
 }
