@@ -49,7 +49,7 @@ func packages(t *testing.T) []goPackage {
 }
 
 var listOnce = sync.OnceValues(func() (list []goPackage, _ error) {
-	cmd := exec.Command("go", "list", "-json", "./...")
+	cmd := exec.Command("go", "list", "-json", "-buildvcs=false", "./...")
 	cmd.Dir, cmd.Env = root, append(os.Environ(), "GOOS=linux", "CGO_ENABLED=1")
 	text, err := output(cmd)
 	if err != nil {
