@@ -2,6 +2,7 @@ package pg
 
 import (
 	"fmt"
+	"math"
 	"strconv"
 
 	"github.com/lockstep-go/lockstep/internal/kernel"
@@ -52,6 +53,20 @@ func (t DType) String() string {
 		return fmt.Sprintf("DType(%d)", uint8(t))
 	}
 	return dtypes[t].name
+}
+
+// MarshalText returns the type's name, as in "float32".
+func (t DType) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
+
+// UnmarshalText reads whatever MarshalText writes.
+func (t *DType) UnmarshalText(text []byte) error {
+	for number := range math.MaxUint8 + 1 {
+		if DType(number).String() == string(text) {
+			*t = DType(number)
+			return nil
+		}
+	}
+	return invalidf("%q is not an element type", text)
 }
 
 func (t DType) isFloat() bool   { return t >= Float32 && t <= BFloat16 }
