@@ -129,19 +129,8 @@ func (r *reduction) finish(dst, sums []byte) {
 		divisor = r.size
 	}
 	if r.summed == pg.Float32 {
-		divide(view[float32](dst), view[float32](sums), divisor)
+		kernel.Divide(view[float32](dst), view[float32](sums), divisor)
 	} else {
-		divide(view[float64](dst), view[float64](sums), divisor)
+		kernel.Divide(view[float64](dst), view[float64](sums), divisor)
 	}
-}
-
-// divide always ends in the kernel, which gives every NaN the same bits: those of a sum depend on its order.
-func divide[T float32 | float64](dst, sums []T, divisor int) {
-	if divisor&(divisor-1) != 0 { // only a power of two has an exact reciprocal
-		for i := range sums {
-			sums[i] /= T(divisor)
-		}
-		divisor = 1
-	}
-	kernel.Scale(dst, sums, 1/T(divisor))
 }

@@ -98,9 +98,9 @@ func (b *backend) finish(op *pg.Op, dst, total []byte) {
 	t := op.In.DType()
 	if op.Reduce == pg.Avg {
 		if t == pg.Float64 || t == pg.Complex128 {
-			divide(view[float64](total), b.size)
+			kernel.Divide(view[float64](total), view[float64](total), b.size)
 		} else {
-			divide(view[float32](total), b.size)
+			kernel.Divide(view[float32](total), view[float32](total), b.size)
 		}
 	}
 	switch {
@@ -109,16 +109,6 @@ func (b *backend) finish(op *pg.Op, dst, total []byte) {
 		kernel.ToFloat16(view[uint16](dst), view[float32](total), 1)
 	default:
 		kernel.ToBFloat16(view[uint16](dst), view[float32](total), 1)
-	}
-}
-
-func divide[T float32 | float64](s []T, n int) {
-	if n&(n-1) == 0 { // the reciprocal is exact
-		kernel.Scale(s, s, 1/T(n))
-		return
-	}
-	for i := range s {
-		s[i] /= T(n)
 	}
 }
 
