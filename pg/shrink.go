@@ -27,6 +27,8 @@ func (g *Group) Shrink(ctx context.Context) (*Group, error) {
 		return nil, invalidf("the context is nil")
 	case failure == nil:
 		return nil, invalidf("only a group that has failed can shrink; use Subgroup")
+	case k.successor.Load() != nil:
+		return nil, invalidf("the group has shrunk already; after another loss, shrink the smaller group")
 	case !k.calls.enter():
 		return nil, errClosed.during(g.naming("shrink"))
 	}

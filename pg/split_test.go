@@ -160,6 +160,8 @@ func TestShrinkLeavesOutTheCulpritAndTheDeparted(t *testing.T) {
 			if err != nil {
 				return err
 			}
+			_, err = g.Shrink(ctx)
+			assert.ErrorContains(t, err, "has shrunk already")
 			assert.NoError(t, g.Close())
 			all, err := gatherInts(ctx, smaller, g.Rank())
 			assert.Equal(t, []int{1, 2, 4}, all)
