@@ -231,7 +231,8 @@ func (f folder) add(step int64, keep int, tensors []tensor, p pulse) error {
 		return err
 	}
 	if len(older) > 0 && slices.Max(older) > step {
-		return invalidf("a later checkpoint, %s, would be resumed in its place; does another job use the folder?", f.path(slices.Max(older)))
+		return invalidf("a later checkpoint, %s, would be resumed in its place; was it renamed, or does another job use the folder?",
+			f.path(slices.Max(older)))
 	}
 	if err := writeFile(f.path(step), tensors, p); err != nil {
 		return err

@@ -208,7 +208,7 @@ func readHeader(r io.ReaderAt, size int64) ([]byte, error) {
 	case err != nil:
 		return nil, err
 	case length > maxHeaderBytes:
-		return nil, errorf(ErrDamaged, "its header claims %d bytes, over the limit of %d", length, maxHeaderBytes)
+		return nil, errorf(ErrDamaged, "it is no safetensors file, or its header claims %d bytes, over the limit of %d", length, maxHeaderBytes)
 	case int64(length) > size-lengthBytes:
 		return nil, errorf(ErrDamaged, "it is cut short: its header claims %d bytes, but the file has %d", length, size)
 	}
@@ -227,7 +227,7 @@ func decodeMetadata(text json.RawMessage) (metadata map[string]string, _ error) 
 	named, found := metadata[versionKey]
 	switch version, err := strconv.Atoi(named); {
 	case !found:
-		return nil, errorf(ErrIncompatible, "it is no checkpoint: its metadata lacks %q", versionKey)
+		return nil, errorf(ErrIncompatible, "it is no checkpoint: its metadata lacks %q; if Python saved it again, pass the metadata on", versionKey)
 	case err != nil || version < 1:
 		return nil, errorf(ErrDamaged, "its format version is %.20q", named)
 	case version > formatVersion:
