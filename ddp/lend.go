@@ -16,6 +16,7 @@ func (m *Model) Lend(to *loan.Model) error {
 	}
 	*to = loan.Model{
 		Group: m.group, Reducer: m.reducer, Steps: m.steps[:], Arrays: m.lendArrays, Norms: m.lendNorms,
+		Restored: m.norms.settle, CheckSolver: m.checkSolverIsKept,
 		Accumulating: m.norms.stepOpen, OthersJoined: m.othersJoined,
 	}
 	return m.checkOpen()
@@ -37,3 +38,9 @@ func (m *Model) lendArrays() (weights, solver []loan.Array, _ error) {
 }
 
 func (m *Model) lendNorms() []*gorgonia.BatchNormOp { return m.norms.ops }
+
+func (m *Model) checkSolverIsKept() {
+	if m.config.Solver == nil {
+		m.warnings.give("a resumed run will lose its solver's momentum and learning rate; set ddp.Config.Solver")
+	}
+}

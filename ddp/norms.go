@@ -96,8 +96,8 @@ func (n *norms) mark() {
 	}
 }
 
-// settle follows a broadcast of the statistics. A Dynamic model must note them here: its next pass begins only
-// after the caller's machine has changed them.
+// settle follows a broadcast or a restoration of the statistics. A Dynamic model must note them here: its next pass
+// begins only after the caller's machine has changed them.
 func (n *norms) settle() {
 	if n.model.config.Dynamic {
 		n.mark()

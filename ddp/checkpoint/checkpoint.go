@@ -65,8 +65,9 @@ func Load(ctx context.Context, g *pg.Group, path string, s State) error {
 // model is a key of [State.Models], or empty for [State.Model]. An error leaves everything as it was.
 //
 // Parameters are found by name, must have values to overwrite, and may be fewer than were saved. The BatchNorm layers
-// of their graph, in the order in which they were made, get the statistics of the model's first layers. Make a tape
-// machine with gorgonia.EvalMode, since any other resets those.
+// of their graph, in the order in which they were made, get the statistics of the model's first layers; it fails if
+// their widths would fit later layers as well. Make a tape machine with gorgonia.EvalMode, since any other resets the
+// statistics. For fine-tuning, call it before ddp.New.
 func LoadWeights(path, model string, params gorgonia.Nodes) error {
 	model = cmp.Or(model, mainModel)
 	wanted, err := weightTensors(model, params)
@@ -84,6 +85,9 @@ func LoadWeights(path, model string, params gorgonia.Nodes) error {
 		if err := requireAll(layouts, layoutsOf(all)); err != nil {
 			return err
 		}
+		if err := requireCertainNorms(model, layouts, layoutsOf(all)); err != nil {
+			return err
+		}
 		r := restoration{tensors: map[string]tensor{}}
 		for _, s := range slices.DeleteFunc(all, func(s stored) bool { return !needed[s.name] }) {
 			if r.tensors[s.name], err = s.read(file); err != nil {
@@ -93,6 +97,23 @@ func LoadWeights(path, model string, params gorgonia.Nodes) error {
 		r.copyTo(wanted)
 		return nil
 	}))
+}
+
+// requireCertainNorms refuses a part of a model whose BatchNorm layers need not be the first ones, since the file knows
+// them by position alone. If any other choice of layers fits, the last wanted layer has a twin among those left over.
+func requireCertainNorms(model string, wanted, saved []layout) error {
+	last := wanted[len(wanted)-1]
+	if !strings.HasPrefix(last.name, model+normsPart) {
+		return nil
+	}
+	for _, l := range saved {
+		if strings.HasPrefix(l.name, model+normsPart) && slices.Equal(l.shape, last.shape) &&
+			!slices.ContainsFunc(wanted, func(w layout) bool { return w.name == l.name }) {
+			return errorf(ErrIncompatible, "it has more BatchNorm layers than the graph, and %.200q fits as well as an earlier "+
+				"one; make all the model's layers in the graph, used or not", l.name)
+		}
+	}
+	return nil
 }
 
 func weightTensors(model string, params gorgonia.Nodes) (tensors []tensor, _ error) {

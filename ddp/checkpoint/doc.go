@@ -20,7 +20,7 @@ var (
 	ErrDamaged = errors.New("damaged")
 	// ErrIncompatible means that a file is of a newer format, is no checkpoint, or holds the state of something else.
 	ErrIncompatible = errors.New("incompatible")
-	// ErrStopped is how [Keeper.Step] says that a rank was asked to stop, and that the run has been saved.
+	// ErrStopped is how [Keeper.Step] says that a rank was asked to stop, and that the run has been saved if it has a Dir.
 	ErrStopped = errors.New("checkpoint: stopped on request")
 )
 

@@ -43,7 +43,7 @@ func train(ctx context.Context, group *pg.Group, keeper *checkpoint.Keeper) erro
 	if err := keeper.Resume(ctx, checkpoint.State{Model: vm, Sampler: batches}); err != nil {
 		return err
 	}
-	for epoch := range 20 {
+	for epoch := batches.Position().Epoch; epoch < 20; epoch++ {
 		for batch := range batches.Epoch(epoch) {
 			if err := step(vm, adam, x, params, batch); err != nil {
 				return err

@@ -19,7 +19,7 @@ type Keeper struct {
 
 	state   State
 	resumed bool  // in this call of the caller's function
-	saved   int64 // the step of the last save, or of resuming
+	saved   int64 // the step of the last save, or of the checkpoint that Resume found
 
 	// The copy is all that a survivor can trust: a failure may leave the live state between two steps, or half overwritten.
 	copied     []tensor
@@ -28,6 +28,7 @@ type Keeper struct {
 
 // Resume says what the run's state is, and restores it: from a survivor if the run is carrying on, else from the newest
 // checkpoint in Dir. If there is none it leaves s as it is. s needs a model, and stays in use until train returns.
+// Call it once, with all the models, and start the loop at the Epoch of the sampler's Position.
 //
 // It never passes over a checkpoint that it cannot use, but fails as [Load] does, naming the file.
 func (k *Keeper) Resume(ctx context.Context, s State) error {
@@ -35,13 +36,20 @@ func (k *Keeper) Resume(ctx context.Context, s State) error {
 	switch {
 	case err != nil:
 		return wrap(err)
+	case k.resumed:
+		return wrap(invalidf("Resume has been called already; list all the models in one State"))
 	case len(b.models) == 0:
 		return wrap(invalidf("the State has no model, whose steps would tell when to save"))
 	}
 	if err := k.restore(ctx, b); err != nil {
 		return wrap(err)
 	}
-	k.state, k.resumed, k.saved = s, true, stepsOf(b.models)
+	if k.config.Dir != "" || k.config.MinRanks > 0 {
+		for _, m := range b.models {
+			m.CheckSolver()
+		}
+	}
+	k.state, k.resumed = s, true
 	k.preemption.passTo(b.models)
 	return wrap(k.copyState())
 }
@@ -51,22 +59,27 @@ func (k *Keeper) restore(ctx context.Context, b *binding) error {
 	if err != nil {
 		return err
 	}
-	path, err := k.openFolder(ctx)
+	newest, err := k.openFolder(ctx)
+	k.saved = max(newest, 0) // not a survivor's step, since the loss may have cut a save short
+	from := folder(k.config.Dir).path(newest)
 	switch {
 	case err != nil:
 		return err
 	case survivor >= 0:
-		path, err = fmt.Sprint("the memory of former rank ", k.group.ParentRanks()[survivor]), k.takeOver(ctx, b, survivor)
-	case path == "":
-		return nil
+		from, err = fmt.Sprint("the memory of former rank ", k.group.ParentRanks()[survivor]), k.takeOver(ctx, b, survivor)
+	case newest >= 0:
+		err = b.load(ctx, from)
 	default:
-		err = b.load(ctx, path)
+		if k.config.Dir != "" {
+			k.log().Info("no checkpoint yet, so starting afresh", zap.String("folder", k.config.Dir))
+		}
+		return nil
 	}
 	if errors.Is(err, ErrDamaged) {
 		return fmt.Errorf("%w; move it away to resume from the checkpoint before it, if there is one", err)
 	}
 	if err == nil {
-		k.log().Info("resumed", zap.String("from", path), zap.Int64("step", stepsOf(b.models)))
+		k.log().Info("resumed", zap.String("from", from), zap.Int64("step", stepsOf(b.models)))
 	}
 	return err
 }
@@ -97,10 +110,10 @@ func (k *Keeper) takeOver(ctx context.Context, b *binding, survivor int) error {
 	})
 }
 
-// openFolder returns the path of the newest checkpoint, if there is one. It is a real path on rank 0 only.
-func (k *Keeper) openFolder(ctx context.Context) (string, error) {
+// openFolder returns the step of the newest checkpoint that rank 0 sees, or -1 if there is none.
+func (k *Keeper) openFolder(ctx context.Context) (int64, error) {
 	if k.config.Dir == "" {
-		return "", nil
+		return -1, nil
 	}
 	dir, newest := folder(k.config.Dir), []int64{-1}
 	err := onRoot(ctx, k.group, 0, func(pulse) error {
@@ -111,10 +124,7 @@ func (k *Keeper) openFolder(ctx context.Context) (string, error) {
 	if err == nil {
 		err = inTurn(k.group, "newest checkpoint", func(g *pg.Group) error { return g.Broadcast(ctx, pg.Of(newest), 0) })
 	}
-	if err != nil || newest[0] < 0 {
-		return "", err
-	}
-	return dir.path(newest[0]), nil
+	return newest[0], err
 }
 
 // Step marks a point from which the run can go on: call it after the solvers' steps, and after Model.Join. It saves if a

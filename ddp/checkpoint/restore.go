@@ -165,6 +165,7 @@ func (b *binding) restore(ctx context.Context, root int, fetch func(pulse) (rest
 		return err
 	}
 	for _, m := range b.models {
+		m.Restored()
 		if err := m.Reducer.RestoreHookState(ctx, r.hooks[m.name], root); err != nil {
 			return fmt.Errorf("the model %q: %w", m.name, err)
 		}

@@ -31,7 +31,7 @@ type Config struct {
 	// MinRanks lets the run carry on after the loss of ranks, as long as this many remain. Each rank then keeps a copy of
 	// the State in memory. The launcher must allow it too, as with launch.Config.MinProcs. Zero means that a loss ends the run.
 	MinRanks int
-	// Logger hears of resuming, stopping and lost ranks, and at debug level of each save. Nil means silence.
+	// Logger hears of starting, resuming, stopping and lost ranks, and at debug level of each save. Nil means silence.
 	Logger *zap.Logger
 }
 

@@ -75,7 +75,7 @@ func train(ctx context.Context, group *pg.Group, keeper *checkpoint.Keeper, opti
 		return err
 	}
 
-	for epoch := range options.Epochs {
+	for epoch := batches.Position().Epoch; epoch < options.Epochs; epoch++ {
 		adam.SetLearnRate(learnRate * (1 - float64(epoch)/float64(options.Epochs)))
 		progress := kit.NewProgress(group, epoch, options.Epochs, batches.Steps())
 		for batch := range batches.Epoch(epoch) {

@@ -27,6 +27,10 @@ type Model struct {
 	Arrays func() (weights, solver []Array, err error)
 	// Norms returns the BatchNorm layers that the model runs, as NormsOf orders them.
 	Norms func() []*gorgonia.BatchNormOp
+	// Restored must follow a write to the BatchNorm layers' statistics.
+	Restored func()
+	// CheckSolver warns if the model was given no solver, whose state would then be lost.
+	CheckSolver func()
 
 	Accumulating bool // it holds gradients that no step has used yet
 	OthersJoined bool // some ranks were in Join during the last step, and still are
