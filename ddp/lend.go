@@ -9,17 +9,16 @@ import (
 // Steps returns the number of steps that the model has taken, skipped ones aside. A checkpoint carries it over.
 func (m *Model) Steps() int { return int(m.steps[0]) }
 
-// Lend serves package checkpoint. Its argument's type is internal, so it is no part of the API.
-func (m *Model) Lend(to *loan.Model) error {
-	if m == nil || to == nil {
-		return invalidf("the model is nil")
-	}
-	*to = loan.Model{
+// lender gives the field that Model embeds an unexported name.
+type lender = loan.Lender
+
+// lend serves package checkpoint, through loan.From.
+func (m *Model) lend() (loan.Model, error) {
+	return loan.Model{
 		Group: m.group, Reducer: m.reducer, Steps: m.steps[:], Arrays: m.lendArrays, Norms: m.lendNorms,
 		Restored: m.norms.settle, CheckSolver: m.checkSolverIsKept,
 		Accumulating: m.norms.stepOpen, OthersJoined: m.othersJoined,
-	}
-	return m.checkOpen()
+	}, m.checkOpen()
 }
 
 func (m *Model) lendArrays() (weights, solver []loan.Array, _ error) {

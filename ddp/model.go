@@ -19,6 +19,8 @@ import (
 // A Model is one rank's replica, and a gorgonia.VM. Several can share a group, if all ranks use them in the same order.
 // Its methods are for one goroutine at a time, except RequestStop and Recorder.
 type Model struct {
+	lender
+
 	group    *pg.Group
 	config   Config
 	params   []*parameter // as given to New
@@ -56,6 +58,7 @@ func New(ctx context.Context, g *pg.Group, params gorgonia.Nodes, c Config) (*Mo
 		return nil, invalidf("the context or the group is nil")
 	}
 	m := &Model{group: g, config: c, warnings: newWarnings(c.Logger, g.Rank())}
+	m.lender = m.lend
 	if c.Logger == nil {
 		m.config.Logger = zap.NewNop()
 	}

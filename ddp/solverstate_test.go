@@ -64,8 +64,8 @@ func TestTheNamesOfGorgoniasSolverStateAreFixed(t *testing.T) {
 	} {
 		net := newNet(0)
 		net.Minimise(square(net.Param("w", 1, 2, 2)))
-		var lent loan.Model
-		require.NoError(t, wrap(t, net, ddp.Config{Solver: gorgoniasSolvers()[i]()}).Lend(&lent))
+		lent, err := loan.From(wrap(t, net, ddp.Config{Solver: gorgoniasSolvers()[i]()}))
+		require.NoError(t, err)
 		_, arrays, err := lent.Arrays()
 		require.NoError(t, err)
 		var names []string

@@ -13,12 +13,6 @@ import (
 	"golang.org/x/tools/txtar"
 )
 
-// One exported method is no part of the API, since its argument's type is internal. The record leaves it out.
-const (
-	lendMethod = "(*github.com/lockstep-go/lockstep/ddp.Model).Lend"
-	lendChange = "./ddp.(*Model).Lend: added"
-)
-
 // An api is a module as it is now.
 type api struct {
 	module  string
@@ -39,9 +33,7 @@ func (a *api) changesSince(record []byte) (apidiff.Report, error) {
 		}
 		old.Packages = append(old.Packages, p)
 	}
-	report := apidiff.ModuleChanges(old, &apidiff.Module{Path: a.module, Packages: a.public})
-	report.Changes = slices.DeleteFunc(report.Changes, func(c apidiff.Change) bool { return c.Message == lendChange })
-	return report, nil
+	return apidiff.ModuleChanges(old, &apidiff.Module{Path: a.module, Packages: a.public}), nil
 }
 
 // A reader type-checks a record's packages, each once.

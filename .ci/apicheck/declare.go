@@ -80,7 +80,7 @@ func (w *writer) object(object types.Object) {
 		return
 	}
 	for _, method := range typeutil.IntuitiveMethodSet(named, nil) {
-		if f := method.Obj().(*types.Func); f.Exported() && f.FullName() != lendMethod {
+		if f := method.Obj().(*types.Func); f.Exported() {
 			signature := strings.TrimPrefix(w.spell(method.Type()), "func")
 			fmt.Fprintf(w, "func (%s) %s%s\n", w.spell(method.Recv()), f.Name(), signature)
 		}

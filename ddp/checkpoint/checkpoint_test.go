@@ -177,7 +177,8 @@ func TestOneRanksBadStateFailsAll(t *testing.T) {
 			s.Models = map[string]*ddp.Model{"a/b": t.model}
 			return nil
 		}, pg.ErrInvalid},
-		"the model is nil":  {func(_ *trainee, s *State) error { s.Models = map[string]*ddp.Model{"a": nil}; return nil }, pg.ErrInvalid},
+		"not made by":       {func(_ *trainee, s *State) error { s.Model = new(ddp.Model); return nil }, pg.ErrInvalid},
+		`model "a" is nil`:  {func(_ *trainee, s *State) error { s.Models = map[string]*ddp.Model{"a": nil}; return nil }, pg.ErrInvalid},
 		"cannot hold":       {func(_ *trainee, s *State) error { s.Values["z"] = pg.Of([]complex128{1}); return nil }, pg.ErrInvalid},
 		"not UTF-8":         {func(_ *trainee, s *State) error { s.Values["\xff"] = pg.Of([]int{1}); return nil }, pg.ErrInvalid},
 		"of rank 1 differs": {func(_ *trainee, s *State) error { s.Sampler = nil; return nil }, pg.ErrMismatch},

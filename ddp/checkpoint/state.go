@@ -64,7 +64,11 @@ func (s State) models(g *pg.Group) ([]namedModel, error) {
 	slices.SortFunc(all, func(a, b namedModel) int { return strings.Compare(a.name, b.name) })
 	for i := range all {
 		m := &all[i]
-		switch err := m.model.Lend(&m.Model); {
+		if m.model == nil {
+			return nil, invalidf("the model %q is nil", m.name)
+		}
+		var err error
+		switch m.Model, err = loan.From(m.model); {
 		case err != nil:
 			return nil, fmt.Errorf("the model %q: %w", m.name, err)
 		case m.name == "" || m.name == samplerPart || m.name == valuesPart || strings.Contains(m.name, "/"):

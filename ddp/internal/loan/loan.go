@@ -3,6 +3,7 @@ package loan
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"gorgonia.org/gorgonia"
@@ -10,6 +11,19 @@ import (
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/reducer"
 )
+
+// A Lender is embedded in ddp.Model. Its method is unexported, so it adds nothing to that type's API.
+type Lender func() (Model, error)
+
+func (l Lender) lender() Lender { return l }
+
+// From borrows a ddp.Model, which must not be nil.
+func From(m interface{ lender() Lender }) (Model, error) {
+	if lend := m.lender(); lend != nil {
+		return lend()
+	}
+	return Model{}, fmt.Errorf("%w: it was not made by ddp.New", pg.ErrInvalid)
+}
 
 // An Array is one named part of a model's state. Writing to its data changes the model.
 type Array struct {
