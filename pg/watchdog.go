@@ -2,6 +2,7 @@ package pg
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -24,6 +25,7 @@ func (k *core) watch() {
 		last   progress
 		stuck  time.Duration
 		warned bool
+		missed []int // at the warning
 	)
 	for looked := time.Now(); k.pause(); {
 		slept := time.Since(looked)
@@ -31,7 +33,7 @@ func (k *core) watch() {
 		signature, running := k.history.latestCall()
 		now := progress{seq: signature.Seq(), running: running, blocked: !running && k.blocked.Load() > 0}
 		if now != last || !now.running && !now.blocked {
-			last, stuck, warned = now, 0, false
+			last, stuck, warned, missed = now, 0, false, nil
 			continue
 		}
 		if k.heed(); running {
@@ -41,15 +43,31 @@ func (k *core) watch() {
 		stuck += min(slept, time.Second)
 		switch timeout := time.Duration(k.timeout.Load()); {
 		case stuck >= timeout && running:
-			_ = k.fail(k.timedOut(k.laggards(), timeout.String()))
+			k.timeOut(now.seq, missed, timeout)
 		case stuck >= timeout:
 			reason := fmt.Sprintf("rank %d held a turn for %v without using or releasing it; "+
 				"a hook must communicate through the group that it is given", k.config.Rank, timeout)
 			_ = k.fail(&Error{Class: ErrTimeout, Ranks: []int{k.config.Rank}, Reason: reason})
 		case running && !warned && stuck >= min(warnAfter, timeout/2):
-			warned = true
-			k.warn(&signature, stuck, timeout)
+			warned, missed = true, k.laggards()
+			k.warn(&signature, missed, stuck, timeout)
 		}
+	}
+}
+
+// timeOut fails the call, unless it ends while the laggards are sought: they would then be those of a later call.
+// If the last of them has only just arrived, the ranks that were missed earlier have used up the time.
+func (k *core) timeOut(seq uint64, missed []int, timeout time.Duration) {
+	culprits := k.laggards()
+	// A rank that was not missed before may only be between two calls, just released by one that was.
+	if len(culprits) > 0 && !slices.Equal(culprits, missed) && k.pause() {
+		culprits = k.laggards()
+	}
+	if len(culprits) == 0 {
+		culprits = missed
+	}
+	if latest, running := k.history.latestCall(); running && latest.Seq() == seq {
+		_ = k.fail(k.timedOut(culprits, timeout.String()))
 	}
 }
 
@@ -75,9 +93,9 @@ func (k *core) pause() bool {
 	return true
 }
 
-func (k *core) warn(call *Signature, waited, timeout time.Duration) {
+func (k *core) warn(call *Signature, missing []int, waited, timeout time.Duration) {
 	fields := []zap.Field{zap.Stringer("call", call), zap.Duration("waited", waited), zap.Duration("timeout", timeout)}
-	if missing := k.laggards(); len(missing) > 0 {
+	if len(missing) > 0 {
 		fields = append(fields, zap.String("missing", ranks.Name(missing)))
 	}
 	k.log.Warn("still waiting for other ranks", fields...)
