@@ -64,7 +64,7 @@ func drive(ctx context.Context, args []string) (err error) {
 		if slices.Contains(wanted, s.name) {
 			t, err := b.measure(ctx, s, *rounds, strings.Split(*only, ","))
 			if err != nil {
-				return fmt.Errorf("%s: %w", s.name, err)
+				return errors.Join(fmt.Errorf("%s: %w", s.name, err), r.save(*out)) // the suites before it stand
 			}
 			r.Tables = append(r.Tables, t)
 		}

@@ -43,13 +43,21 @@ func newMLP(batch int, widths ...int) (*mlp, error) {
 	return m, err
 }
 
+// learntLoss lies between the loss of guessing, 2.3, and that of knowing how common each class is, 0.9.
+const learntLoss = 1.9
+
+// nextBatch makes noise, with labels of which four in five are 0, so that there is something to learn.
 func (m *mlp) nextBatch() error {
 	for i := range m.images {
 		m.images[i] = rand.Float32()
 	}
 	clear(m.labels)
 	for row := range slices.Chunk(m.labels, m.classes) {
-		row[rand.IntN(m.classes)] = 1
+		if rand.IntN(5) > 0 {
+			row[0] = 1
+		} else {
+			row[rand.IntN(m.classes)] = 1
+		}
 	}
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/lockstep-go/lockstep/ddp/blas"
 	"github.com/lockstep-go/lockstep/internal/nettest"
 	"github.com/lockstep-go/lockstep/internal/peertest"
 )
@@ -22,6 +23,7 @@ type bench struct {
 	self    string
 	dir     string // holds the peers' programs
 	backend string
+	noBLAS  error
 	network *nettest.Network // two hosts, made on first use
 	cleanup []func() error
 }
@@ -36,6 +38,7 @@ func newBench(backend string) (*bench, error) {
 		return nil, err
 	}
 	b := &bench{self: self, dir: dir, backend: backend, cleanup: []func() error{func() error { return os.RemoveAll(dir) }}}
+	_, b.noBLAS = blas.UseNative()
 	if err := os.CopyFS(dir, peerFiles); err != nil {
 		return nil, errors.Join(err, b.close())
 	}
@@ -57,7 +60,10 @@ func (b *bench) ours(ranks int, backend, worker string, args ...string) contende
 	if backend == "mpi" {
 		launcher := b.openMPI(ranks, "self,sm")
 		launcher.command = slices.Concat(launcher.command, []string{"--bind-to", "none"}, c.command)
-		return launcher
+		c = launcher
+	}
+	if worker == "deep" || worker == "replicas" || slices.Contains(args, "blas") {
+		c.missing = errors.Join(c.missing, b.noBLAS)
 	}
 	return c
 }
@@ -66,22 +72,24 @@ func (b *bench) pytorch(ranks int, args ...string) contender {
 	torchrun, err := peertest.Find("torch/bin/torchrun")
 	launcher := []string{torchrun, "--nproc-per-node", strconv.Itoa(ranks), "--rdzv-backend", "c10d",
 		"--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", b.file("pytorch.py")}
-	return contender{command: append(launcher, args...), env: []string{"GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"}, missing: err}
+	return contender{command: append(launcher, args...), env: append(tunedHeap(), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"), missing: err}
 }
 
-// keepHeap stops the C library from returning large blocks to the system, which makes MPI three times as fast at 100 MiB.
-func keepHeap() []string { return []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4000000000"} }
+// tunedHeap has the C library keep large blocks, which makes MPI three times as fast at 100 MiB, and use huge pages.
+func tunedHeap() []string {
+	return []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4000000000", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"}
+}
 
 func (b *bench) openMPI(ranks int, transports string) contender {
 	mpirun, err := peertest.Find("torch/bin/mpirun")
 	command := []string{mpirun, "--allow-run-as-root", "-n", strconv.Itoa(ranks),
 		"--mca", "pml", "ob1", "--mca", "btl", transports, "--mca", "btl_tcp_if_include", "lo"}
-	return contender{command: command, env: keepHeap(), missing: err}
+	return contender{command: command, env: tunedHeap(), missing: err}
 }
 
 func (b *bench) mpich(ranks int) contender {
 	mpiexec, err := peertest.Find("mpich/bin/mpiexec")
-	return contender{command: []string{mpiexec, "-n", strconv.Itoa(ranks), "-bind-to", "core"}, env: keepHeap(), missing: err}
+	return contender{command: []string{mpiexec, "-n", strconv.Itoa(ranks), "-bind-to", "core"}, env: tunedHeap(), missing: err}
 }
 
 // underMPI builds mpi.c against the library that the launcher belongs to.

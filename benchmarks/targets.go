@@ -33,7 +33,11 @@ func (r results) allReduceTargets() []target {
 	took := func(contender string, bytes int) float64 {
 		t, name := r.table("allreduce"), strconv.Itoa(bytes)
 		if contender == fasterMPI {
-			return min(t.value(mpich, name), t.value(openMPI, name))
+			a, b := t.value(mpich, name), t.value(openMPI, name)
+			if a < b || math.IsNaN(b) {
+				return a
+			}
+			return b
 		}
 		return t.value(contender, name)
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strconv"
 
@@ -22,6 +23,9 @@ func newAdam() G.Solver { return solver.NewAdam(solver.AdamConfig{LearnRate: 1e-
 
 // reportRate prints the samples a second of all ranks together.
 func reportRate(ctx context.Context, g *pg.Group, name string, t *trainer) error {
+	if loss := t.loss.Data().(float32); loss > learntLoss {
+		return fmt.Errorf("the model has not learnt: its loss is %v", loss)
+	}
 	rate := []float64{referenceBatch / median(t.medians)}
 	err := g.AllReduce(ctx, pg.Of(rate), pg.Sum)
 	report(g, name, rate[0])

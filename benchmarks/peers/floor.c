@@ -7,14 +7,20 @@
 
 #include "timing.h"
 
+enum { HUGE_PAGE = 2 << 20, COLLAPSE = 25 /* MADV_COLLAPSE, which older headers lack */ };
+
 struct counter { _Alignas(128) atomic_long meetings; };
 
+// Huge pages, where the kernel grants them, as for Lockstep's Alloc.
 static void *map_shared(long bytes) {
-  void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  char *memory = mmap(aligned_alloc(HUGE_PAGE, bytes), bytes, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED | MAP_POPULATE, -1, 0);
   if (memory == MAP_FAILED) {
     perror("mmap");
     exit(1);
   }
+  madvise(memory, bytes, COLLAPSE);
   return memory;
 }
 

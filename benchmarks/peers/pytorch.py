@@ -88,13 +88,20 @@ def training():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     solver = torch.optim.Adam(model.parameters(), fused=True)
     images, labels = torch.empty(batch, 784), torch.empty(batch, dtype=torch.int64)
+    losses = []
+
+    def next_batch():
+        images.uniform_()
+        labels.random_(10).mul_(torch.rand(batch) < 0.2)
 
     def step():
         solver.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        losses.append(torch.nn.functional.cross_entropy(model(images), labels))
+        losses[-1].backward()
         solver.step()
 
-    seconds = median_seconds(120, lambda: (images.uniform_(), labels.random_(10)), step, warm_up=20)
+    seconds = median_seconds(120, next_batch, step, warm_up=20)
+    assert losses[-1] < 1.9, "the model has not learnt"
     yield "mlp", dist.get_world_size() * batch / seconds
 
 
