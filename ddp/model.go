@@ -11,6 +11,7 @@ import (
 
 	"github.com/lockstep-go/lockstep/bucket"
 	"github.com/lockstep-go/lockstep/ddp/internal/inspect"
+	"github.com/lockstep-go/lockstep/internal/hugepage"
 	"github.com/lockstep-go/lockstep/logger"
 	"github.com/lockstep-go/lockstep/pg"
 	"github.com/lockstep-go/lockstep/reducer"
@@ -160,6 +161,9 @@ func (m *Model) connect(ctx context.Context) (err error) {
 	}
 	if m.reducer, err = reducer.New(ctx, m.group, params, config); err != nil {
 		return err
+	}
+	for _, weights := range m.weights() {
+		hugepage.Prefer(weights.Bytes())
 	}
 	if err := m.broadcastState(ctx, 0); err != nil {
 		return errors.Join(err, m.reducer.Close())
