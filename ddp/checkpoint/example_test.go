@@ -70,9 +70,9 @@ func step(vm *ddp.Model, adam G.Solver, x *G.Node, params G.Nodes, batch sampler
 
 // This job carries on while three of its four ranks are left, and otherwise restarts from its last checkpoint.
 func ExampleRun() {
-	job := launch.Config{Procs: 4, MinProcs: 3, MaxRestarts: 2}
+	job := launch.Config{Procs: 4, MinRanks: 3, MaxRestarts: 2}
 	err := launch.Run(context.Background(), job, func(ctx context.Context, group *pg.Group) error {
-		return checkpoint.Run(ctx, group, checkpoint.Config{Dir: "checkpoints", Every: 500, MinRanks: job.MinProcs}, train)
+		return checkpoint.Run(ctx, group, checkpoint.Config{Dir: "checkpoints", Every: 500, MinRanks: job.MinRanks}, train)
 	})
 	if err != nil {
 		log.Fatal(err)

@@ -29,7 +29,7 @@ type Config struct {
 	// Keep is how many of the newest checkpoints stay. Zero means 3. A save needs room for one more.
 	Keep int
 	// MinRanks lets the run carry on after the loss of ranks, as long as this many remain. Each rank then keeps a copy of
-	// the State in memory. The launcher must allow it too, as with launch.Config.MinProcs. Zero means that a loss ends the run.
+	// the State in memory. The launcher must allow it too, as with launch.Config.MinRanks. Zero means that a loss ends the run.
 	MinRanks int
 	// Logger hears of starting, resuming, stopping and lost ranks, and at debug level of each save. Nil means silence.
 	Logger *zap.Logger

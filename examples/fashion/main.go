@@ -44,7 +44,7 @@ func perceptron(b *kit.Builder, x *G.Node) *G.Node {
 	return b.Linear("last", x, mnist.Classes)
 }
 
-// train runs in each rank's process: once, and under -min-procs again with the survivors of a loss.
+// train runs in each rank's process: once, and under -min-ranks again with the survivors of a loss.
 func train(ctx context.Context, group *pg.Group, keeper *checkpoint.Keeper, options kit.Options, data string) error {
 	trainSet, testSet, err := mnist.Load(data)
 	if err != nil {

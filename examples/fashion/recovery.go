@@ -24,13 +24,13 @@ func recoveryFlags() *recovery {
 	flag.StringVar(&r.Dir, "checkpoint", "", "a folder to resume from and to save in, also on SIGTERM and Ctrl-C")
 	flag.IntVar(&r.Every, "checkpoint-every", 100, "steps between checkpoints")
 	flag.IntVar(&r.maxRestarts, "max-restarts", 0, "how often to start all ranks again after a failure")
-	flag.IntVar(&r.MinRanks, "min-procs", 0, "carry on after the loss of ranks while this many remain (default: need all)")
+	flag.IntVar(&r.MinRanks, "min-ranks", 0, "carry on after the loss of ranks while this many remain (default: need all)")
 	return r
 }
 
 // run is launch.Run with checkpoint.Run in each rank.
 func (r *recovery) run(job launch.Config, train func(context.Context, *pg.Group, *checkpoint.Keeper) error) error {
-	job.MaxRestarts, job.MinProcs = r.maxRestarts, r.MinRanks
+	job.MaxRestarts, job.MinRanks = r.maxRestarts, r.MinRanks
 	plain := zapcore.NewConsoleEncoder(zapcore.EncoderConfig{MessageKey: "message", ConsoleSeparator: " "})
 	r.Logger = zap.New(zapcore.NewCore(plain, os.Stderr, zap.InfoLevel))
 	return launch.Run(context.Background(), job, func(ctx context.Context, group *pg.Group) error {

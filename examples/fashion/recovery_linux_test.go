@@ -88,7 +88,7 @@ func TestRecovery(t *testing.T) {
 	for _, victim := range []int{0, 2} {
 		t.Run(fmt.Sprint("the survivors finish without rank ", victim), func(t *testing.T) {
 			t.Parallel()
-			r := start(t, t.TempDir(), "-procs", "3", "-min-procs", "2")
+			r := start(t, t.TempDir(), "-procs", "3", "-min-ranks", "2")
 			r.awaitCheckpoint()
 			require.NoError(t, r.Rank(victim).Kill())
 			accuracy, _ := r.finish()

@@ -85,7 +85,7 @@ func (s setting) start(t *testing.T, args ...string) job {
 			j.Start(j.network.Command(t.Context(), rank, worker, args...), place...)
 		default:
 			node := []string{"run", "-n", "1", "-label=false", "-nodes", fmt.Sprint(size), "-node-rank", fmt.Sprint(rank), "-master", host}
-			if strings.Contains(strings.Join(args, " "), "-min-procs") {
+			if strings.Contains(strings.Join(args, " "), "-min-ranks") {
 				node = append(node, "-min-ranks", "2")
 			}
 			j.Start(j.network.Command(t.Context(), rank, filepath.Join(bin, "lockstep"), append(append(node, worker), args...)...), secret)

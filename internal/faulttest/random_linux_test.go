@@ -78,7 +78,7 @@ func (tr trial) run(t *testing.T) {
 	if tr.fault != "kill" {
 		args = append(args, fmt.Sprint("-call-timeout=", callTimeout))
 	}
-	recovery := map[string][]string{"restart": {"-max-restarts=2"}, "carry on": {"-min-procs=2"}}[tr.recovery]
+	recovery := map[string][]string{"restart": {"-max-restarts=2"}, "carry on": {"-min-ranks=2"}}[tr.recovery]
 	j := tr.start(t, slices.Concat(args, recovery, tr.harm())...)
 	moment := tr.strike(j)
 	statuses := j.end(tr.victim)

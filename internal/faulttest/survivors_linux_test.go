@@ -14,7 +14,7 @@ func TestSurvivorsOutliveOneLossAfterAnother(t *testing.T) {
 	for backend, second := range map[string]syscall.Signal{"shm": syscall.SIGSTOP, "tcp": syscall.SIGKILL} {
 		all.run(t, backend, func(t *testing.T) {
 			dir := t.TempDir()
-			j := setting{backend: backend, launcher: true}.start(t, forever, "-procs=4", "-min-procs=2", "-call-timeout=3s", "-dir", dir, "-every=50")
+			j := setting{backend: backend, launcher: true}.start(t, forever, "-procs=4", "-min-ranks=2", "-call-timeout=3s", "-dir", dir, "-every=50")
 			j.awaitLine("took step 3.", 1)
 			require.NoError(t, j.Rank(0).Kill())
 			j.awaitLine("on 3 ranks", 3)

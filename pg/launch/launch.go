@@ -50,13 +50,12 @@ type Config struct {
 	// Logger gets the group's warnings and what Debug asks for. Nil means standard error.
 	Logger *zap.Logger
 
-	// The rest applies where Run starts the ranks. lockstep run has flags for the same.
-
-	// MaxRestarts is how often all ranks are started again after a failure.
+	// MaxRestarts is how often all ranks are started again after a failure. Like MinRanks and Grace, it applies only
+	// where Run starts the ranks: lockstep run has flags for the three.
 	MaxRestarts int
-	// MinProcs lets the other ranks carry on when one fails, as long as this many remain, and the job then succeeds
+	// MinRanks lets the other ranks carry on when one fails, as long as this many remain, and the job then succeeds
 	// if they do. See [pg.Group.Shrink]. Zero means that every rank must succeed.
-	MinProcs int
+	MinRanks int
 	// Grace is the time that ranks have to save and exit after SIGTERM or SIGINT. Zero means 30 seconds.
 	Grace time.Duration
 }
@@ -114,8 +113,8 @@ func Run(ctx context.Context, c Config, rank func(context.Context, *pg.Group) er
 		return invalid(errors.New("the program has unset RANK and the launcher's other variables, so its copies would start copies without end"))
 	case alone && p.locator() != nil && c.Procs != 1:
 		return invalid(fmt.Errorf("the %s backend finds its own ranks: start the program with that library's launcher", p.group.Backend.Name()))
-	case alone && c.MinProcs > procs:
-		return invalid(fmt.Errorf("MinProcs is %d, but the job has %d ranks", c.MinProcs, procs))
+	case alone && c.MinRanks > procs:
+		return invalid(fmt.Errorf("MinRanks is %d, but the job has %d ranks", c.MinRanks, procs))
 	case ran.Swap(true):
 		return invalid(errors.New("a process can call Run only once"))
 	case alone:
@@ -132,7 +131,7 @@ func superviseCopies(ctx context.Context, c Config, p plan) error {
 	if err == nil {
 		err = supervise.Run(ctx, supervise.Config{
 			Path: program, Dir: changedDir(), Args: startArgs, Procs: c.Procs, Trust: p.trust,
-			MaxRestarts: c.MaxRestarts, MinRanks: c.MinProcs, Grace: c.Grace,
+			MaxRestarts: c.MaxRestarts, MinRanks: c.MinRanks, Grace: c.Grace,
 			Stdout: os.Stdout, Stderr: os.Stderr,
 		})
 	}

@@ -42,8 +42,8 @@ func makePlan(ctx context.Context, c Config, env jobenv.Env) (plan, error) {
 		return p, invalid(fmt.Errorf("the timeout is negative: %v", c.Timeout))
 	case c.Procs < 0 || c.Procs > supervise.MaxProcs:
 		return p, invalid(fmt.Errorf("there cannot be %d ranks: Procs is from 0 to %d", c.Procs, supervise.MaxProcs))
-	case c.MaxRestarts < 0 || c.MinProcs < 0 || c.Grace < 0:
-		return p, invalid(fmt.Errorf("one of MaxRestarts (%d), MinProcs (%d) and Grace (%v) is negative", c.MaxRestarts, c.MinProcs, c.Grace))
+	case c.MaxRestarts < 0 || c.MinRanks < 0 || c.Grace < 0:
+		return p, invalid(fmt.Errorf("one of MaxRestarts (%d), MinRanks (%d) and Grace (%v) is negative", c.MaxRestarts, c.MinRanks, c.Grace))
 	case slices.Contains(c.Connectors, nil):
 		return p, invalid(errors.New("one of Connectors is nil"))
 	}

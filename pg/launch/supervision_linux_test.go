@@ -92,7 +92,7 @@ func (p programs) testRestarts(t *testing.T) {
 func (p programs) testSurvivors(t *testing.T) {
 	for _, fault := range []string{"kill", "stop"} {
 		parallel(t, fault, func(t *testing.T) {
-			start(t, p.worker, "-min-procs", "2", "-shrink", "-fault", fault, "-victim", "0").succeedsWith("sum 3\n", 2)
+			start(t, p.worker, "-min-ranks", "2", "-shrink", "-fault", fault, "-victim", "0").succeedsWith("sum 3\n", 2)
 		})
 	}
 	output := start(t, p.lockstep, "run", "-n", "3", "-min-ranks", "2", p.worker, "-fault", "kill").ends(128 + 9)
@@ -213,7 +213,7 @@ func (p programs) testRefusals(t *testing.T) {
 		"only once":                         {p.worker, "-twice"},
 		"WORLD_SIZE is set but RANK is not": {"WORLD_SIZE=2", p.worker},
 		`LOCKSTEP_BACKEND is "gloo"`:        {"LOCKSTEP_BACKEND=gloo", p.worker},
-		"MinProcs is 4, but the job has 3":  {p.worker, "-min-procs", "4"},
+		"MinRanks is 4, but the job has 3":  {p.worker, "-min-ranks", "4"},
 	} {
 		require.Equal(t, 1, strings.Count(start(t, args...).ends(1), want), want)
 	}

@@ -46,7 +46,7 @@ func say(format string, args ...any) {
 func main() {
 	flag.IntVar(&job.Procs, "procs", 3, "")
 	flag.IntVar(&job.MaxRestarts, "max-restarts", 0, "")
-	flag.IntVar(&job.MinProcs, "min-procs", 0, "")
+	flag.IntVar(&job.MinRanks, "min-ranks", 0, "")
 	flag.StringVar(&job.Backend, "backend", "", "")
 	flag.DurationVar(&job.Timeout, "timeout", time.Hour, "")
 	flag.StringVar(&keeping.Dir, "dir", "", "")
@@ -56,7 +56,7 @@ func main() {
 	if *gate != "" {
 		job.Connectors = []pg.Connector{gated{shm.Connector{}, *gate}, gated{tcp.Connector{}, *gate}}
 	}
-	keeping.MinRanks, job.Grace = job.MinProcs, time.Minute
+	keeping.MinRanks, job.Grace = job.MinRanks, time.Minute
 
 	var err error
 	if *audit {

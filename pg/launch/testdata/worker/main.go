@@ -34,7 +34,7 @@ func main() {
 	var c launch.Config
 	flag.IntVar(&c.Procs, "procs", 3, "")
 	flag.IntVar(&c.MaxRestarts, "max-restarts", 0, "")
-	flag.IntVar(&c.MinProcs, "min-procs", 0, "")
+	flag.IntVar(&c.MinRanks, "min-ranks", 0, "")
 	flag.DurationVar(&c.Grace, "grace", 0, "")
 	flag.Parse()
 	os.Args = os.Args[:1] // as a program does that passes the rest to a subcommand
