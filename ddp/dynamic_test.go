@@ -184,6 +184,7 @@ func TestStaticUseRefusesAChange(t *testing.T) {
 		return errors.Join(r.stepThrough(graphs[r.rank][1], sgd()), r.stepThrough(graphs[r.rank][1+r.rank], sgd()))
 	})
 	require.ErrorContains(t, errs[0], `rank 1 used "b"`)
+	require.ErrorContains(t, errs[1], "StaticUse forbids")
 	require.ErrorIs(t, errs[1], pg.ErrInvalid)
 }
 

@@ -143,7 +143,7 @@ func (m *Model) connect(ctx context.Context) (err error) {
 	c := &m.config
 	config := reducer.Config{
 		BucketBytes: c.BucketBytes, FirstBucketBytes: c.FirstBucketBytes, Hook: c.Hook,
-		FindUnused: c.Dynamic, StaticGraph: c.StaticUse, Uneven: c.Uneven, MirrorEveryPass: m.norms.synced,
+		FindUnused: c.Dynamic, StaticUse: c.StaticUse, Uneven: c.Uneven, MirrorEveryPass: m.norms.synced,
 		SkipNonFinite: c.SkipNonFinite, Weights: m.weights, DriftCheckEvery: c.DriftCheckEvery,
 		Logger: c.Logger, Recorder: m.recorder,
 	}

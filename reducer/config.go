@@ -53,9 +53,9 @@ type Config struct {
 	// FindUnused lets a pass leave parameters without a gradient, which is otherwise an error. It costs a small
 	// collective for each bucket. A bucket that no rank used is not sent.
 	FindUnused bool
-	// StaticGraph is FindUnused for a model whose every pass uses the parameters that the rank's first step did.
+	// StaticUse is FindUnused for a model whose every pass uses the parameters that the rank's first step did.
 	// Later steps neither wait for the others nor exchange anything about them, and a change is an error.
-	StaticGraph bool
+	StaticUse bool
 	// Uneven is what happens while some ranks are in Join. Steps with batch weights divide by the weights' sum.
 	Uneven Uneven
 	// MirrorEveryPass is for a caller that makes collectives of its own within each pass. The ranks then meet
@@ -103,9 +103,9 @@ func (c Config) withDefaults(g *pg.Group) (Config, error) {
 
 // agreed words the settings that all ranks must share.
 func (c Config) agreed() string {
-	return fmt.Sprintf("BucketBytes %d, FirstBucketBytes %d, Order given %t, FindUnused %t, StaticGraph %t, Uneven %d, "+
+	return fmt.Sprintf("BucketBytes %d, FirstBucketBytes %d, Order given %t, FindUnused %t, StaticUse %t, Uneven %d, "+
 		"MirrorEveryPass %t, SkipNonFinite %t, DriftCheckEvery %d", c.BucketBytes, c.FirstBucketBytes, c.Order != nil,
-		c.FindUnused, c.StaticGraph, c.Uneven, c.MirrorEveryPass, c.SkipNonFinite, c.DriftCheckEvery)
+		c.FindUnused, c.StaticUse, c.Uneven, c.MirrorEveryPass, c.SkipNonFinite, c.DriftCheckEvery)
 }
 
 func errorf(class error, format string, args ...any) error {

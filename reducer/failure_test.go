@@ -66,8 +66,8 @@ func TestWrongGradientsAreNamedOnAllRanks(t *testing.T) {
 	rankOneErrs(t, reducer.Config{}, "no parameter 3", nil, trying(plain, 3))
 }
 
-func TestStaticGraphThatChangesIsNamed(t *testing.T) {
-	c := reducer.Config{StaticGraph: true}
+func TestStaticUseThatChangesIsNamed(t *testing.T) {
+	c := reducer.Config{StaticUse: true}
 	first := func(r *rt.Replica) { r.Step(rt.All(1), [][]int{{0, 1, 2}, {0, 1}}[r.Rank]...) }
 	rankOneErrs(t, c, `used "p2", but not in its first step`, first, trying(plain, 2, 1, 0))
 	rankOneErrs(t, c, `no gradient for "p1", unlike in its first step`, first, trying(plain, 0))

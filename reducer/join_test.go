@@ -34,7 +34,7 @@ func TestJoinDividesByInitialOrActiveRanks(t *testing.T) {
 func TestJoinWithAccumulationAndEveryHook(t *testing.T) {
 	power := hooks.PowerSGD(hooks.PowerSGDConfig{Rank: 1})
 	for _, hook := range []hooks.Hook{hooks.AllReduce(), hooks.FP16(), hooks.BF16(), power, hooks.FP16Around(power)} {
-		for _, c := range []reducer.Config{{}, {FindUnused: true, SkipNonFinite: true}, {StaticGraph: true, MirrorEveryPass: true}} {
+		for _, c := range []reducer.Config{{}, {FindUnused: true, SkipNonFinite: true}, {StaticUse: true, MirrorEveryPass: true}} {
 			c.Hook, c.BucketBytes, c.DriftCheckEvery = hook, 1, 1
 			params := rt.Params(3, pg.Float32, 8, 8)
 			params[2].Sparse = true

@@ -130,7 +130,7 @@ func (p *Pass) Ready(i int) error {
 	case !r.usage.isNeverUsed(i):
 		return p.spoil(invalidf("the gradient of %q came twice in one pass on rank %d", r.params[i].Name, r.group.Rank()))
 	case !p.mirrors:
-		return p.spoil(invalidf("rank %d used %q, but not in its first step; a graph that changes needs FindUnused, not StaticGraph",
+		return p.spoil(invalidf("rank %d used %q, but not in its first step; StaticUse forbids a graph that changes",
 			r.group.Rank(), r.params[i].Name))
 	}
 	if !p.mirrors {

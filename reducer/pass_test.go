@@ -194,9 +194,9 @@ func TestUnusedParametersAndBuckets(t *testing.T) {
 	assert.Equal(t, []string{"p0", "p1", "p3", "p2"}, seen)
 }
 
-func TestStaticGraphStopsWaitingForWhatItNeverUses(t *testing.T) {
+func TestStaticUseStopsWaitingForWhatItNeverUses(t *testing.T) {
 	reduced := make(chan string, 8)
-	c := reducer.Config{BucketBytes: 1, StaticGraph: true, Order: []int{0, 1, 2, 3}}
+	c := reducer.Config{BucketBytes: 1, StaticUse: true, Order: []int{0, 1, 2, 3}}
 	c.Hook = watching(func(b *hooks.Bucket) { reduced <- names(b) })
 	rt.Run(t, 2, scalars(4), c, func(r *rt.Replica) {
 		used := [][]int{{2, 3}, {1, 2, 3}}[r.Rank]

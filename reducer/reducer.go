@@ -152,7 +152,7 @@ func (r *Reducer) recordConstruction(buckets [][]int) {
 	}
 	c.Recorder.Construct(logger.Layout{
 		Params: params, Buckets: buckets, BucketBytes: c.BucketBytes, FirstBucketBytes: c.FirstBucketBytes,
-		Hook: c.Hook.String(), FindUnused: c.FindUnused, StaticGraph: c.StaticGraph,
+		Hook: c.Hook.String(), FindUnused: c.FindUnused, StaticGraph: c.StaticUse,
 	})
 }
 

@@ -26,10 +26,10 @@ func (u *usage) isNeverUsed(i int) bool {
 
 func (r *Reducer) checkMissing(missing []int) error {
 	switch c := &r.config; {
-	case len(missing) == 0, c.StaticGraph && !r.usage.learnt, c.FindUnused && !c.StaticGraph:
+	case len(missing) == 0, c.StaticUse && !r.usage.learnt, c.FindUnused && !c.StaticUse:
 		return nil
-	case c.StaticGraph:
-		return invalidf("rank %d gave no gradient for %s, unlike in its first step; a graph that changes needs FindUnused, not StaticGraph",
+	case c.StaticUse:
+		return invalidf("rank %d gave no gradient for %s, unlike in its first step; StaticUse forbids a graph that changes",
 			r.group.Rank(), r.nameParams(missing))
 	}
 	return invalidf("rank %d gave no gradient for %s; set FindUnused if a pass may leave parameters out",
@@ -46,7 +46,7 @@ func (c *courier) findUnused(ctx context.Context, g *pg.Group, members []int) (u
 		for k, i := range members {
 			unused[k] = u.byNoRank[i]
 		}
-	case config.FindUnused || config.StaticGraph:
+	case config.FindUnused || config.StaticUse:
 		used := make([]uint8, len(members))
 		for k, i := range members {
 			if u.byRank[i] {
@@ -69,7 +69,7 @@ func (c *courier) findUnused(ctx context.Context, g *pg.Group, members []int) (u
 // concludeUsage ends a step, and lists the parameters that no rank used.
 func (r *Reducer) concludeUsage(byNoRank []bool, mirrored bool) []int {
 	u := &r.usage
-	if r.config.StaticGraph && !u.learnt {
+	if r.config.StaticUse && !u.learnt {
 		u.byNoRank, u.neverUsed, u.learnt = byNoRank, indicesOf(byNoRank, true), !mirrored
 		if u.learnt {
 			u.neverUsed = indicesOf(u.byRank, false)
