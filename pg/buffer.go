@@ -40,7 +40,7 @@ func NewBuffer(t DType, n int) (Buffer, error) {
 	return Buffer{host: unsafe.Pointer(unsafe.SliceData(words)), count: n, dtype: t}, nil
 }
 
-// HostBuffer lets a backend present memory of its own as a Buffer. Free calls free once, unless it is nil.
+// HostBuffer returns a Buffer that borrows data, such as a backend's own memory. Free calls free once, unless it is nil.
 func HostBuffer(t DType, data []byte, free func() error) (Buffer, error) {
 	start := unsafe.Pointer(unsafe.SliceData(data))
 	if size := t.Size(); size == 0 || len(data)%size != 0 || len(data) > 0 && uintptr(start)%uintptr(min(size, 8)) != 0 {

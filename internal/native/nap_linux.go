@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// nap sleeps for less than a millisecond, to which the timers of an idle Go program would round it up.
-func nap(d time.Duration) {
+// Nap sleeps for up to a millisecond, to which the timers of an idle Go program would round it up.
+func Nap(d time.Duration) {
 	span := unix.NsecToTimespec(int64(d))
 	_ = unix.Nanosleep(&span, nil) // a signal only makes the next poll early
 }

@@ -4,6 +4,7 @@ package native
 
 import "time"
 
-func nap(d time.Duration) { time.Sleep(d) }
+// Nap sleeps for up to a millisecond.
+func Nap(d time.Duration) { time.Sleep(d) }
 
 func yield() {}

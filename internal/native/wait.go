@@ -36,7 +36,7 @@ func (p *Pacer) Rest(wake <-chan struct{}) {
 	case waited < p.Eager:
 		yield()
 	case waited/8 < time.Millisecond:
-		nap(max(waited/8, shortestRest))
+		Nap(max(waited/8, shortestRest))
 	default:
 		select {
 		case <-time.After(min(waited/8, longestRest)):

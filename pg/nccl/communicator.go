@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/lockstep-go/lockstep/internal/cuda"
+	"github.com/lockstep-go/lockstep/internal/native"
 )
 
 // releaseTime bounds the wait for NCCL to free a communicator, which can take until the other ranks free theirs.
@@ -187,7 +188,7 @@ func (c *communicator) poll(doing string, done func() (bool, error)) error {
 // pause spins through a short wait, and sleeps through a long one in steps that add a sixteenth to it at most.
 func pause(waited time.Duration) {
 	if waited > 100*time.Microsecond {
-		nap(min(waited/16, time.Millisecond))
+		native.Nap(min(waited/16, time.Millisecond))
 	}
 }
 

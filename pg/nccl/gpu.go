@@ -46,7 +46,7 @@ func (g *GPU) Alloc(t pg.DType, n int) (pg.Buffer, error) {
 }
 
 // AllocRegistered is Alloc for a large, long-lived buffer that NCCL is to use without copies of its own.
-// It needs NCCL 2.19. If one rank passes registered memory to a call, all must, at the same offset.
+// It needs NCCL 2.19. It is local, but if one rank passes registered memory to a call, all must, at the same offset.
 // A failure to register, or the end of ctx, aborts the group.
 func (g *GPU) AllocRegistered(ctx context.Context, t pg.DType, n int) (pg.Buffer, error) {
 	b, lib := g.backend, g.backend.lib
