@@ -43,7 +43,7 @@ func randomType(random *rand.Rand) pg.DType {
 	return pg.Float32 + pg.DType(random.IntN(int(pg.Complex128)))
 }
 
-// everyCollective covers each kind from empty to large enough for several pieces of any pipeline.
+// everyCollective covers each kind from empty to large enough for several pieces of most pipelines.
 func (c checker) everyCollective(ctx context.Context) error {
 	random := rand.New(rand.NewPCG(1, uint64(c.Size())))
 	for kind := pg.KindBroadcast; kind <= pg.KindAllToAll; kind++ {

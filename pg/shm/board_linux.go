@@ -14,8 +14,9 @@ import (
 const (
 	cacheLine   = 64
 	headerBytes = 2 * cacheLine
-	// slotBytes keeps a slot, the peers' and the user's data within a core's second-level cache.
-	slotBytes     = 128 << 10
+	// Larger slots mean fewer steps, for as long as one of each rank's fits a core's second-level cache.
+	allSlotsBytes = 1 << 20
+	minSlotBytes  = 128 << 10
 	minPieceBytes = 4 << 10
 )
 
@@ -35,7 +36,8 @@ type layout struct {
 }
 
 func layoutFor(size int) layout {
-	piece := max(slotBytes/size&^(cacheLine-1), minPieceBytes)
+	slot := max(allSlotsBytes/size, minSlotBytes)
+	piece := max(slot/size&^(cacheLine-1), minPieceBytes)
 	signals := size * pg.SignalChannels * int(unsafe.Sizeof(word{}))
 	return layout{pieceBytes: piece, payloadBytes: piece * size, regionBytes: 2*(headerBytes+piece*size) + signals}
 }

@@ -93,6 +93,13 @@ func reduceLarge(ctx context.Context, g *pg.Group, count int) error {
 	return nil
 }
 
+// Few ranks have slots larger than the conformance suite's buffers.
+func TestEachCollectiveInSeveralPiecesOnFewRanks(t *testing.T) {
+	for _, size := range []int{2, 3} {
+		run(t, size, func(ctx context.Context, g *pg.Group) error { return eachCollective(ctx, g, 140_001) })
+	}
+}
+
 // eachCollective makes each kind of call once, with n elements in a part. Rank r's element i is i*size + r.
 func eachCollective(ctx context.Context, g *pg.Group, n int) error {
 	rank, size, root := g.Rank(), g.Size(), g.Size()-2
