@@ -56,12 +56,12 @@ func (b *bench) onLink(slowdown float64, worker string, args ...string) contende
 
 // balancedRate returns the balanced link's bits a second, from a fresh timing of the backward pass.
 func (b *bench) balancedRate(ctx context.Context) (float64, error) {
-	output, err := b.ours(2, "", "deep", "backward").run(ctx)
+	output, err := b.ours(2, "", "deep", "no-op").run(ctx)
 	if err != nil {
 		return 0, err
 	}
-	var milliseconds float64
-	if _, err := fmt.Sscanf(output, "backward %f", &milliseconds); err != nil {
+	var step, milliseconds float64
+	if _, err := fmt.Sscanf(output, "no-op %f\nno-op:_backward_pass %f", &step, &milliseconds); err != nil {
 		return 0, fmt.Errorf("timing the backward pass: %w", err)
 	}
 	rate := 32 * deepLayers * deepWidth * deepWidth / (milliseconds / 1e3)

@@ -90,15 +90,15 @@ func replicasWorker(ctx context.Context, g *pg.Group, _ []string) error {
 // The deep MLP has many equal layers, so that its gradients become ready at a steady pace.
 const deepLayers, deepWidth, deepBatch = 12, 512, 256
 
-// deepWorker times the deep MLP. Each argument is a case: a hook, a bucket size, "one_bucket", or "backward",
-// which gives the time of the backward pass alone.
+// deepWorker times the deep MLP. Each argument is a case: a hook, a bucket size or "one_bucket".
+// The cases that show the overlap also print the backward pass and the wait that follows it.
 func deepWorker(ctx context.Context, g *pg.Group, cases []string) error {
 	if _, err := blas.UseNative(); err != nil {
 		return err
 	}
 	configs := map[string]ddp.Config{
 		"allreduce": {}, "fp16": {Hook: hooks.FP16()}, "bf16": {Hook: hooks.BF16()}, "powersgd": {Hook: hooks.PowerSGD(hooks.PowerSGDConfig{})},
-		"no-op": {Hook: hooks.NoOp()}, "backward": {Hook: hooks.NoOp()}, "one_bucket": {BucketBytes: 1 << 30, FirstBucketBytes: 1 << 30},
+		"no-op": {Hook: hooks.NoOp()}, "one_bucket": {BucketBytes: 1 << 30, FirstBucketBytes: 1 << 30},
 	}
 	var trainers []*trainer
 	for _, name := range cases {
@@ -106,6 +106,7 @@ func deepWorker(ctx context.Context, g *pg.Group, cases []string) error {
 		if bytes, err := strconv.Atoi(name); err == nil {
 			c.BucketBytes = bytes
 		}
+		c.Profile.SampleRate = 1
 		m, err := newMLP(deepBatch, append(slices.Repeat([]int{deepWidth}, deepLayers+1), 10)...)
 		if err != nil {
 			return err
@@ -120,11 +121,12 @@ func deepWorker(ctx context.Context, g *pg.Group, cases []string) error {
 		return err
 	}
 	for i, t := range trainers {
-		seconds := median(t.medians[warmUp:])
-		if cases[i] == "backward" {
-			seconds = t.vm.(*ddp.Model).Recorder().Stats().Backward.P50.Seconds()
+		report(g, cases[i], median(t.medians[warmUp:])*1e3)
+		if slices.Contains([]string{"no-op", "one_bucket", "allreduce"}, cases[i]) {
+			stats := t.vm.(*ddp.Model).Recorder().Stats()
+			report(g, cases[i]+":_backward_pass", stats.Backward.P50.Seconds()*1e3)
+			report(g, cases[i]+":_wait_after_it", stats.Exposed.P50.Seconds()*1e3)
 		}
-		report(g, cases[i], seconds*1e3)
 	}
 	return nil
 }
