@@ -43,5 +43,7 @@ func plotAllReduce(t table, path string) error {
 		p.Add(line, marks)
 		p.Legend.Add(contender, line, marks)
 	}
+	p.X.Max *= 2 // room for the last label
+	p.X.Tick.Label.Font.Size = vg.Points(8)
 	return p.Save(28*vg.Centimeter, 17*vg.Centimeter, path)
 }
