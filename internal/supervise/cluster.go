@@ -81,12 +81,19 @@ func meet(ctx context.Context, c *Config) (_ *cluster, err error) {
 // layOut numbers the ranks node by node, and checks that the nodes were started alike.
 func layOut(ctx context.Context, s store.Store, c Config) ([]int, error) {
 	terms := fmt.Sprintf("-nodes %d -max-restarts %d -min-ranks %d", c.Nodes, c.MaxRestarts, c.MinRanks)
-	agreed, err := s.CompareAndSet(ctx, "supervisor/terms", nil, []byte(terms))
+	// Node 0's terms are the job's: were it the one to fail, its store would go before the others could learn why.
+	const termsKey = "supervisor/terms"
+	if c.Node == 0 {
+		if err := s.Set(ctx, termsKey, []byte(terms)); err != nil {
+			return nil, err
+		}
+	}
+	agreed, err := s.Get(ctx, termsKey)
 	if err != nil {
 		return nil, err
 	}
 	if string(agreed) != terms {
-		return nil, fmt.Errorf("this node has %s, but another has %s", terms, agreed)
+		return nil, fmt.Errorf("this node has %s, but node 0 has %s", terms, agreed)
 	}
 	claims, err := s.Add(ctx, fmt.Sprint("supervisor/claim/", c.Node), 1)
 	if err != nil {

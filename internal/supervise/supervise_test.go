@@ -90,7 +90,7 @@ func TestNodesMustBeStartedAlike(t *testing.T) {
 			failures <- Run(ctx, Config{Nodes: 2, Node: node, Procs: 1, Master: master, MaxRestarts: node, Stderr: io.Discard})
 		}()
 	}
-	require.ErrorContains(t, <-failures, "but another has -nodes 2 -max-restarts")
+	require.ErrorContains(t, <-failures, "but node 0 has -nodes 2 -max-restarts 0")
 	cancel()
 	require.Error(t, <-failures)
 }

@@ -71,8 +71,15 @@ func dial(ctx context.Context, address string, c TCPConfig) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	client := &Client{config: c}
-	if client.anchor, err = introduce(ctx, raw, c); err != nil {
+	// The first call's link comes before the anchor. Made later, it could reach the server's successor in the moment
+	// before the anchor's end is noticed, and answer for a store that this client cannot use.
+	first, err := introduce(ctx, raw, c)
+	if err != nil {
+		return nil, err
+	}
+	client := &Client{config: c, idle: []*link{first}}
+	if client.anchor, err = newLink(ctx, raw.RemoteAddr(), c); err != nil {
+		raw.Close()
 		return nil, err
 	}
 	client.open, client.shut = context.WithCancel(context.Background())
@@ -235,12 +242,16 @@ func (c *Client) borrow(ctx context.Context) (*link, error) {
 	if l != nil {
 		return l, nil
 	}
+	return newLink(ctx, c.anchor.raw.RemoteAddr(), c.config)
+}
+
+func newLink(ctx context.Context, server net.Addr, c TCPConfig) (*link, error) {
 	var dialer net.Dialer
-	raw, err := dialer.DialContext(ctx, "tcp", c.anchor.raw.RemoteAddr().String())
+	raw, err := dialer.DialContext(ctx, "tcp", server.String())
 	if err != nil {
 		return nil, err
 	}
-	return introduce(ctx, raw, c.config)
+	return introduce(ctx, raw, c)
 }
 
 func (c *Client) giveBack(l *link) {
