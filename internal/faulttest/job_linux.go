@@ -9,12 +9,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/internal/transcript"
 )
 
 // Patience is how long a wait lasts before it counts as a hang.
@@ -26,8 +27,7 @@ type Job struct {
 	tmp      string
 	commands []*command
 
-	mu     sync.Mutex
-	output bytes.Buffer
+	transcript.Transcript
 }
 
 type command struct {
@@ -62,19 +62,6 @@ func (j *Job) Start(cmd *exec.Cmd, env ...string) {
 		_ = cmd.Wait() // Wait reads the status
 		close(c.ended)
 	}()
-}
-
-func (j *Job) Write(b []byte) (int, error) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.output.Write(b)
-}
-
-// String returns all output so far.
-func (j *Job) String() string {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.output.String()
 }
 
 // Await fails the test unless done comes true in time.

@@ -10,12 +10,13 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/lockstep-go/lockstep/internal/transcript"
 )
 
 const patience = 2 * time.Minute
@@ -57,20 +58,7 @@ type job struct {
 	cmd *exec.Cmd
 	tmp string
 
-	mu     sync.Mutex
-	output bytes.Buffer
-}
-
-func (j *job) Write(b []byte) (int, error) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.output.Write(b)
-}
-
-func (j *job) String() string {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.output.String()
+	transcript.Transcript
 }
 
 // prepare makes a command with a bare environment, to which leading NAME=value arguments add.
